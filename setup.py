@@ -1,0 +1,47 @@
+"""Builds one optional C extension from each folder of `vthreads/_native`.
+
+A build that fails is skipped, and vthreads then runs as pure Python. With VTHREADS_STRICT_BUILD=1
+every compiler warning is an error, and every error stops the build.
+"""
+
+import importlib.util
+import os
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+NATIVE = Path("vthreads", "_native")
+STRICT = os.environ.get("VTHREADS_STRICT_BUILD") == "1"
+FLAGS = ["-std=gnu11", "-O2", "-fvisibility=hidden", "-Wall", "-Wextra"]
+# The processor's shadow stack (CET) cannot follow a switch of stacks, so the gates must not be
+# marked as fit for it.
+FLAGS_BY_PART = {"gates": ["-fcf-protection=none"]}
+
+
+def files(folder, *patterns):
+    return sorted(path.as_posix() for pattern in patterns for path in folder.glob(pattern))
+
+
+def extension(folder):
+    greenlet = importlib.util.find_spec("greenlet")
+    return Extension(
+        f"vthreads._native._{folder.name}",
+        sources=files(folder, "*.c", "*.S"),
+        depends=files(folder, "*.h"),
+        include_dirs=list(greenlet.submodule_search_locations) if greenlet else [],
+        extra_compile_args=FLAGS + FLAGS_BY_PART.get(folder.name, []) + ["-Werror"] * STRICT,
+        optional=not STRICT,
+    )
+
+
+class BuildWithAssembly(build_ext):
+    def build_extensions(self):
+        self.compiler.src_extensions = [*self.compiler.src_extensions, ".S"]
+        super().build_extensions()
+
+
+setup(
+    ext_modules=[extension(folder) for folder in sorted(NATIVE.iterdir()) if files(folder, "*.c")],
+    cmdclass={"build_ext": BuildWithAssembly},
+)
