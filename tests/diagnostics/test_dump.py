@@ -11,6 +11,7 @@ import pytest
 import vthreads
 from tests.support import PATIENCE, quiet, results, until, until_parked
 from vthreads._core.compensation import Compensators
+from vthreads._core.runtime import number_of
 from vthreads._os import native
 
 
@@ -75,7 +76,7 @@ def test_a_thread_shows_its_lock_the_holder_and_the_time_waited(parked):
     assert (found["wait"]["kind"], found["wait"]["holder"]) == ("lock", holder.ident)
     assert 0 <= found["wait"]["seconds"] <= time.monotonic() - began + 0.001
     until(lambda: entry(waiter)["wait"]["seconds"] > found["wait"]["seconds"])
-    assert f'for Lock {id(lock):#x}, held by "holder" #{holder.ident}' in vthreads.dump()
+    assert f'for Lock {id(lock):#x}, held by "holder" #{number_of(holder.ident)}' in vthreads.dump()
     assert not cycles_with(holder, waiter)
 
 
@@ -191,7 +192,7 @@ def test_a_holder_that_has_ended_is_said_to_have(parked):
     gone = vthreads.spawn(lock.acquire)
     gone.join()
     parked("left", hold, lock)
-    assert f"held by thread #{gone.ident}, which has ended" in vthreads.dump()
+    assert f"held by thread #{number_of(gone.ident)}, which has ended" in vthreads.dump()
 
 
 def test_identical_stacks_are_shown_once_and_never_hide_a_holder(parked):

@@ -23,7 +23,7 @@ from vthreads._concurrent.unseen import Unseen
 from vthreads._core.alarms import Alarm, Shield
 from vthreads._core.host import Host, current_host, hosts
 from vthreads._core.pool import Pool
-from vthreads._core.runtime import next_ident
+from vthreads._core.runtime import next_ident, number_of
 from vthreads._core.task import Task
 from vthreads._core.waiter import Waiter
 from vthreads._errors import Interrupted
@@ -150,7 +150,7 @@ class TaskScope:
 
     def __repr__(self) -> str:
         state = "cancelled" if self._cancelled and self._state is not _ENDED else self._state
-        owner = "" if self._owner is None else f", owned by thread {self._owner.ident}"
+        owner = "" if self._owner is None else f", owned by thread {number_of(self._owner.ident)}"
         return f"<TaskScope ({self._policy}, {state}{owner}) at {id(self):#x}>"
 
     # Forking.

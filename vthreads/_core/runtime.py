@@ -13,13 +13,12 @@ from vthreads import _config
 from vthreads._core import collector, notices, pins
 from vthreads._core.carrier import Carrier, errands
 from vthreads._core.host import Host, hosts
+from vthreads._core.idents import Idents
 from vthreads._core.monitor import Monitor
 from vthreads._core.pool import Pool, tasks_on
 from vthreads._core.task import Task
 from vthreads._os import capi, frames, native, thread_state
 
-# Far below any OS thread's ident, which is an address.
-next_ident: Callable[[], int] = itertools.count(1).__next__
 _HALTING_MILLISECONDS = 1000
 
 
@@ -38,6 +37,7 @@ class Runtime:
         self.wait_for_threads: Callable[[], object] = int
         self.lost_idents: set[int | None] = set()  # of the threads that forks have left behind
         self._left_behind: list[object] = []
+        self.idents = Idents(lambda: (task.ident for task in self.tasks()))
         self._reset()
 
     def _reset(self) -> None:
@@ -123,9 +123,6 @@ class Runtime:
         """Every virtual thread that has not ended."""
         return tasks_on(carrier for pool in self.pools for carrier in pool.regular)
 
-    def idents_given(self) -> int:
-        return next_ident()
-
     def frames(self, running: dict[int, FrameType]) -> dict[int, FrameType]:
         """Each thread's innermost frame by ident, given those of the OS threads."""
         found = {}
@@ -189,6 +186,7 @@ class Runtime:
         notices.after_fork()
         pins.places.clear()
         errands.clear()
+        self.idents.after_fork()
         self._reset()
         return task
 
@@ -216,3 +214,9 @@ class Runtime:
 
 
 runtime = Runtime()
+next_ident = runtime.idents.next
+
+
+def number_of(ident: int) -> int:
+    """What people are shown in place of a virtual thread's ident, which is a long address."""
+    return runtime.idents.number_of(ident) or ident

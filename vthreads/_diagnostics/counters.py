@@ -3,7 +3,7 @@
 import threading
 from dataclasses import dataclass
 
-from vthreads._core.runtime import next_ident, runtime
+from vthreads._core.runtime import runtime
 from vthreads._threads.launch import stdlib
 from vthreads._threads.thread import ThreadState, state_of
 
@@ -51,14 +51,9 @@ def stats() -> Stats:
         carriers=len(carriers),
         pinned_carriers=sum(carrier.pinned for carrier in carriers),
         compensating_carriers=sum(pool.compensators.threads for pool in pools),
-        started=_started(),
+        started=runtime.idents.given,
         steals=totals["steals"],
         preemptions=totals["preemptions"],
         compensations=totals["compensations"],
         pins=totals["pins"],
     )
-
-
-def _started() -> int:
-    """A `count` shows its next value only in its repr; taking one would leave a gap in names."""
-    return int(repr(next_ident.__self__).removeprefix("count(")[:-1]) - 1  # type: ignore[attr-defined]

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from vthreads._core.runtime import number_of
 from vthreads._diagnostics.snapshot import Record, Snapshot
 from vthreads._diagnostics.stacks import Frame, Stack
 
@@ -130,9 +131,9 @@ class _Page:
     def _who(self, ident: int) -> str:
         record = self._records.get(ident)
         if record is None:
-            return f"thread #{ident}, which has ended"
+            return f"thread #{number_of(ident)}, which has ended"
         name = f'"{printable(record.name)}"'
-        return f"{name} #{ident}" if record.virtual else name
+        return f"{name} #{number_of(ident)}" if record.virtual else name
 
     def _thread(self, record: Record) -> Iterator[str]:
         where = f"on {record.carrier}" if record.carrier else "not yet started"

@@ -13,6 +13,7 @@ from vthreads._concurrent.scope import TaskScope
 from vthreads._core.compensation import Job
 from vthreads._core.host import hosts
 from vthreads._core.preemption import PACKAGE
+from vthreads._core.runtime import number_of
 from vthreads._core.task import Task
 from vthreads._core.waiter import Waiter
 from vthreads._sync.lock import Mutex, RLock
@@ -37,7 +38,7 @@ def _function_name(fn: object) -> str:
 
 def _thread_of(on: Any) -> tuple[str, str, int | None]:
     ident = on.ident if isinstance(on, Task) else on._ident
-    return "join", f"thread #{ident}", ident
+    return "join", f"thread #{number_of(ident)}", ident
 
 
 def _lock_of(on: Any) -> tuple[str, str, int | None]:

@@ -1,4 +1,4 @@
-"""Calls that list threads or take an ident. A virtual ident must never reach pthreads."""
+"""Calls that list threads or take an ident. To pthreads, a virtual thread has ended."""
 
 import ctypes
 import signal
@@ -27,7 +27,7 @@ def _current_frames(original: Callable[[], dict[int, FrameType]]) -> Callable[..
 
 def _on_os_thread(original: Callable[..., Any]) -> Callable[..., Any]:
     def call(ident: int, /, *args: Any) -> Any:
-        if isinstance(ident, int) and 0 < ident < runtime.idents_given():
+        if isinstance(ident, int) and runtime.idents.number_of(ident) is not None:
             task = runtime.find(ident)
             found = [os_ident for os_ident, host in list(hosts.items()) if host.task.ident == ident]
             if not found and task is None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 from vthreads._core.compensation import blocking
 from vthreads._core.host import Host, current_task, hosts, platform_host
 from vthreads._core.pool import Pool
-from vthreads._core.runtime import next_ident, runtime
+from vthreads._core.runtime import next_ident, number_of, runtime
 from vthreads._core.task import Task
 from vthreads._os.native import get_ident
 from vthreads._sync import waits
@@ -77,7 +77,7 @@ class Thread(threading.Thread, Generic[T_co]):
     # `spawn` skips `__init__`, which costs more than all the rest of a short thread's life.
     _initialized = _FromTask(lambda task: task is not None)
     _started = _Started()
-    _name = _FromTask(lambda task: f"VirtualThread-{task.ident}")
+    _name = _FromTask(lambda task: f"VirtualThread-{number_of(task.ident)}")
     _daemonic = _FromTask(lambda task: task.daemon)
     _ident = _FromTask(lambda task: task.ident)
     _stderr = _target = None
