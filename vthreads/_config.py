@@ -5,7 +5,10 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-GIL_ENABLED: bool = getattr(sys, "_is_gil_enabled", lambda: True)()
+# The build decides how objects and frames are laid out. On a free-threaded one the GIL can still
+# be turned on at any time, which importing one extension is enough to do.
+FREE_THREADED = "t" in sys.abiflags
+gil_enabled: Callable[[], bool] = getattr(sys, "_is_gil_enabled", (True).__bool__)
 _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
 
@@ -94,7 +97,7 @@ def pool_settings(
 ) -> PoolSettings:
     """Fill in what is not given, and check that the values agree."""
     cap = setting("max_carriers", max_carriers)
-    count = _chosen("parallelism", parallelism) or (1 if GIL_ENABLED else _usable_cores())
+    count = _chosen("parallelism", parallelism) or (1 if gil_enabled() else _usable_cores())
     if count > cap:
         if _chosen("parallelism", parallelism) and (parallelism or not max_carriers):
             raise ValueError(f"max_carriers is {cap}; set it to at least parallelism ({count}).")

@@ -1,6 +1,7 @@
 """Garbage is collected off the carriers, so finalizers and callbacks may block."""
 
 import gc
+import sys
 import threading
 import time
 import weakref
@@ -268,3 +269,24 @@ def test_a_thread_can_start_from_a_finalizer(start):
         lambda: (Cycle(lambda: started.append(vthreads.spawn(int))) and None, gc.collect())
     ).join()
     assert results(started) == [0]
+
+
+@pytest.mark.skipif("t" not in sys.abiflags, reason="only a free-threaded build can turn its GIL on")
+def test_a_parked_function_survives_a_reload_with_the_gil_on():
+    def script():
+        import gc
+        import weakref
+
+        import vthreads
+        from tests.support import until_parked
+
+        module = {"park": vthreads.park}
+        exec("def work(): park()\ndef entry(): work()", module)
+        thread = vthreads.spawn(module["entry"])
+        until_parked(thread)
+        work = weakref.ref(module.pop("work"))
+        gc.collect()
+        print(work() is not None, flush=True)
+        vthreads.unpark(thread)
+
+    assert program(script, PYTHON_GIL=1).stdout == "True\n"

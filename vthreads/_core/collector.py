@@ -12,7 +12,7 @@ from collections.abc import Callable
 from time import monotonic, process_time
 from typing import Any
 
-from vthreads._config import GIL_ENABLED
+from vthreads._config import FREE_THREADED
 from vthreads._core.host import Pinned
 from vthreads._os import native
 
@@ -77,7 +77,7 @@ def _generation_due(now: float) -> int | None:
         return None
     # Time alone would let garbage run away: the more of it, the longer until the next collection.
     full = now >= _next_full or _grown + young > max(_size // 2, _BACKLOG)
-    if not GIL_ENABLED:  # every collection is a full one
+    if FREE_THREADED:  # every collection is a full one
         return 2 if full else None
     if old > limits[2] and full:
         return 2

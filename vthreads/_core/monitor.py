@@ -7,7 +7,7 @@ means that no Python code is running there: the carrier is pinned.
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from vthreads._config import GIL_ENABLED
+from vthreads._config import gil_enabled
 from vthreads._core import collector
 from vthreads._core.carrier import Carrier
 from vthreads._core.pins import Pin
@@ -37,7 +37,7 @@ def _due(carrier: Carrier, progress: float, now: float) -> float:
     if time_slice and (awaited or timer_is_due):
         return progress + min(time_slice, 2 * _TICK)
     has_peers = time_slice and carrier.preempted
-    if GIL_ENABLED:
+    if gil_enabled():
         return progress + (min(time_slice, _ALONE) if has_peers else _ALONE)
     beat = min(time_slice * _SLICES_AMONG_PEERS, _LONGEST_BEAT) if has_peers else _LONGEST_BEAT
     return (round(progress / beat) + 1) * beat

@@ -138,13 +138,14 @@ class Runtime:
         """A `gc` callback: keep alive what parked frames use, which the collector cannot see."""
         frames.holds.clear()
         if phase == "start":
+            held: dict[int, object] = {}
+            frames.holds.append(held)
+            mounted = [task for task in self.tasks() if task.carrier]
             with capi.world_stopped():
-                rosters = [carrier.roster for pool in self.pools for carrier in pool.regular]
-                mounted = [task for roster in rosters for task in roster.values() if task.carrier]
                 parked = (task.greenlet.gr_frame for task in mounted if hasattr(task, "greenlet"))
                 # A running thread may park before the collection starts.
                 running = (each.tripwire.frame() for each in self.carriers() if each.tripwire)
-                frames.holds.append(frames.uncounted(itertools.chain(parked, running)))
+                held.update(frames.uncounted(itertools.chain(parked, running)))
 
     def find(self, ident: int) -> Task | None:
         for pool in self.pools:

@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from vthreads._concurrent.scope import TaskScope
-from vthreads._config import GIL_ENABLED
+from vthreads._config import gil_enabled
 from vthreads._core.preemption import PACKAGE
 from vthreads._core.runtime import runtime
 from vthreads._core.task import Task
@@ -116,7 +116,7 @@ class Snapshot:
                     parked, waiter = _parked_frame(task), task.waiter
                     compensating = _outermost(frame).f_code.co_name == "_serve"
                     if parked is None:  # which it can still be when its call has begun
-                        if GIL_ENABLED and not compensating:  # or the carrier may have switched
+                        if gil_enabled() and not compensating:  # or the carrier may have switched
                             self._add(task, self.table.read(frame))
                     elif task is self._caller:
                         self._add(task, self.table.read(parked))
@@ -135,7 +135,7 @@ class Snapshot:
         for task in tasks:
             if task.ident not in self.records and not task.done:
                 frame = _parked_frame(task)
-                if frame is None and task.carrier is not None and not GIL_ENABLED:
+                if frame is None and task.carrier is not None and not gil_enabled():
                     frame = stacks.frame_on(task.carrier)
                 if frame is None and task.carrier is not None:
                     yield task

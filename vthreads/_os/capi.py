@@ -6,7 +6,7 @@ import gc
 from collections.abc import Iterator
 from typing import Any
 
-from vthreads._config import GIL_ENABLED
+from vthreads._config import FREE_THREADED, gil_enabled
 
 WORD = ctypes.sizeof(ctypes.c_void_p)
 HEADER = object.__basicsize__  # where an object's own fields start
@@ -41,13 +41,14 @@ _from_memory = function(
 )
 incref = function("Py_IncRef", None, _OBJECT)
 decref = function("Py_DecRef", None, _POINTER)
+new_reference = function("Py_NewRef", _OBJECT, _POINTER)
 current_thread_state = function("PyThreadState_Get", _POINTER)
 
 
 @contextlib.contextmanager
 def world_stopped() -> Iterator[None]:
     """Without the GIL, hold every other thread still. The block must not wait for anything."""
-    if GIL_ENABLED:
+    if gil_enabled():
         yield
         return
     # What the interpreter does between instructions must wait too: a collection, a finalizer, or
@@ -69,12 +70,12 @@ def world_stopped() -> Iterator[None]:
 
 def share(*objects: object) -> None:
     """Without the GIL, spare cores from fighting over these objects' reference counts."""
-    if not GIL_ENABLED:
+    if FREE_THREADED:
         for shared in objects:
             _defer_count(shared)
 
 
-if not GIL_ENABLED:
+if FREE_THREADED:
     _interpreter = function("PyInterpreterState_Get", _POINTER)()
     _stop_world = function("_PyEval_StopTheWorld", None, _POINTER)
     _start_world = function("_PyEval_StartTheWorld", None, _POINTER)

@@ -10,12 +10,13 @@ announcement and the scan, so one that parks in that time adds its own.
 
 import sys
 from collections.abc import Iterable
+from itertools import filterfalse
 from types import FrameType
 
-from vthreads._config import GIL_ENABLED
+from vthreads._config import FREE_THREADED
 from vthreads._os import capi
 
-HIDDEN_WHEN_PARKED = not GIL_ENABLED and sys.version_info < (3, 15)
+HIDDEN_WHEN_PARKED = FREE_THREADED and sys.version_info < (3, 15)
 _DATA = capi.HEADER // capi.WORD + 1  # PyFrameObject.f_frame
 _CODE, _FUNCTION, _STACK_POINTER, _LOCALS = 0, 2, 8, 10  # words of _PyInterpreterFrame
 _TAG, _UNCOUNTED = 3, 1  # the low bits of a reference
@@ -30,22 +31,24 @@ def hold_own() -> None:
 
 
 def uncounted(stacks: Iterable[FrameType | None]) -> dict[int, object]:
-    """For another thread's stack, call it with the world stopped."""
-    memory = capi.words(capi.WORD, (1 << 56) // capi.WORD)  # word n - 1 is at address n * WORD
-    references: set[int] = set()
+    """By address. For another thread's stack, call it with the world stopped."""
+    memory = capi.words(capi.WORD, (1 << 56) // capi.WORD)  # Word n - 1 is at address n * WORD.
+    octets = memory.cast("B")
+    held: dict[int, object] = {}
     for frame in stacks:
         while frame is not None:
-            data = memory[id(frame) // capi.WORD - 1 + _DATA] // capi.WORD - 1
-            references.update((memory[data + _CODE], memory[data + _FUNCTION]))
-            references.update(
-                memory[data + _LOCALS : max(memory[data + _STACK_POINTER] // capi.WORD - 1, 0)]
-            )
+            words: list[int] = []
+            addresses = filter(None, filterfalse(_TAG.__and__, map(_UNCOUNTED.__xor__, words)))
+            objects = map(capi.new_reference, filterfalse(held.__contains__, addresses))
+            at = id(frame) // capi.WORD - 1 + _DATA
+            # If the GIL is on, it can pass to the frame's thread at any call or loop. There is
+            # neither between reading the frame and counting a reference to what it holds.
+            data = memory[at] // capi.WORD - 1
+            end = (memory[data + _STACK_POINTER] // capi.WORD or 1) - 1
+            words += memory[data + _CODE], memory[data + _FUNCTION], *memory[data + _LOCALS : end]
+            for found in [*objects]:
+                # Any other is borrowed from a counted reference. Holding it would delay its end.
+                if octets[id(found) - capi.WORD + _GC_BITS] & _DEFERRED:
+                    held[id(found)] = found
             frame = frame.f_back
-    addresses = (word ^ _UNCOUNTED for word in references if word & _TAG == _UNCOUNTED)
-    # The rest are borrowed from a reference that counts. Holding one would put off its finalizer.
-    octets = memory.cast("B")
-    return {
-        address: capi.object_at(address)
-        for address in addresses
-        if address and octets[address - capi.WORD + _GC_BITS] & _DEFERRED
-    }
+    return held

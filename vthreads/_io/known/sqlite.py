@@ -19,7 +19,7 @@ from time import monotonic
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from vthreads._config import GIL_ENABLED
+from vthreads._config import FREE_THREADED
 from vthreads._core.alarms import Shield
 from vthreads._core.compensation import blocking_unbounded
 from vthreads._core.host import hosts
@@ -354,7 +354,7 @@ def _lists_cursor(original: Call, connection_at: int) -> Call:
         with _session(args[connection_at]).listing:
             return original(*args, **kwargs)
 
-    return original if GIL_ENABLED else call
+    return call if FREE_THREADED else original
 
 
 def starts_cursor(original: Call) -> Call:
