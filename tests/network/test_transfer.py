@@ -4,6 +4,7 @@ import array
 import io
 import os
 import socket
+import sys
 
 import pytest
 
@@ -275,3 +276,24 @@ def test_a_timeout_block_bounds_a_call_on_any_thread(run, pair, timeout):
 
     bounded()
     run(bounded).result(PATIENCE)
+
+
+@pytest.mark.parametrize("timeout", [None, PATIENCE])
+def test_a_trace_hook_that_waits_sends_nothing_to_another_socket(alone, timeout):
+    def hook(frame, event, argument):
+        vthreads.yield_now()
+        return hook
+
+    def talk(letter):
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            ours.settimeout(timeout)
+            theirs.settimeout(timeout)
+            sys.settrace(hook)
+            for _ in range(20):
+                ours.sendall(letter)
+                assert theirs.recv(9) == letter
+            sys.settrace(None)
+
+    with vthreads.timeout(PATIENCE):
+        results(alone(lambda: [alone(talk, b"a"), alone(talk, b"b")]).result())

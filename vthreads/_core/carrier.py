@@ -30,7 +30,6 @@ from vthreads._core.watches import Watches
 from vthreads._os import native
 from vthreads._os.frames import hold_own, holds
 from vthreads._os.thread_state import ThreadState
-from vthreads._os.twin import Twin
 
 if TYPE_CHECKING:
     from vthreads._core.pool import Pool
@@ -82,7 +81,6 @@ class Carrier(Host):
         self.name = name
         self.switches = True
         self.parks = 1
-        self.twin = Twin()
         self.watches = Watches()
         self.timers = Timers()
         self.idle_workers: list[greenlet] = []

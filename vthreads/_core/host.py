@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from functools import partial
 from threading import main_thread
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from vthreads._core.task import Task
 from vthreads._os import capi, native
@@ -58,14 +58,12 @@ class Host:
         "sleeping",
         "switches",
         "task",
-        "twin",
     )
 
     def __init__(self, task: Task) -> None:
         self.task = task
         self.switches = False  # whether blocking frees the OS thread for other tasks
         self.parks = 0  # nonzero if patched calls must wait in the runtime, and not in C
-        self.twin: Any = None  # a carrier's stand-in for its threads' sockets
         self.dead = False  # a retired carrier, or a thread left behind by fork
         # A wake-up is the same two steps for every host: add to `ready`, rouse if `sleeping`.
         self.ready: deque[Task] = _DISCARD

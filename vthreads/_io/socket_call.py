@@ -15,7 +15,7 @@ from vthreads._core.waiter import FileWaiter
 from vthreads._io import socket_modes
 from vthreads._io.readiness import Kept, is_ready, platform_watches
 from vthreads._io.socket_modes import fileno, timeout_in_c, timeout_of
-from vthreads._os.twin import Twin
+from vthreads._os.twin import Twin, borrow, give_back
 
 Attempt = Callable[..., Any]
 
@@ -41,10 +41,21 @@ def call(host: Any, sock: Any, events: int, attempt: Attempt, *args: Any) -> Any
     return repeat(host, sock, events, Twin().mirror(sock, -1) if plain else twin, attempt, args)
 
 
+def _attempt_on(fd: int, twin: Twin | None, attempt: Attempt, args: tuple[Any, ...]) -> Any:
+    if twin is not None:
+        twin.fields[0] = fd
+        return attempt(twin, *args)
+    twin = borrow(fd)
+    try:
+        return attempt(twin, *args)
+    finally:
+        give_back(twin)
+
+
 def repeat(
-    host: Any, sock: Any, events: int, twin: Twin, attempt: Attempt, args: tuple[Any, ...]
+    host: Any, sock: Any, events: int, twin: Twin | None, attempt: Attempt, args: tuple[Any, ...]
 ) -> Any:
-    """Make the rest of a call whose first attempt has failed."""
+    """Make the rest of a call whose first attempt has failed. With no `twin` it borrows one."""
     fd = fileno(sock)
     deadline = kept = None
     timeout = timeout_in_c(sock)
@@ -67,8 +78,7 @@ def repeat(
                     break
                 woken = waiter.wait(deadline)
                 if woken and not waiter.kept:
-                    twin.fields[0] = fd
-                    return attempt(twin, *args)
+                    return _attempt_on(fd, twin, attempt, args)
             except BlockingIOError:
                 woken = True
             finally:

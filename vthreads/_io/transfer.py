@@ -4,8 +4,8 @@ Each attempt passes `MSG_DONTWAIT`, so the descriptor keeps the blocking mode th
 A socket with no timeout promises more than one attempt gives: a send sends everything, and
 `MSG_WAITALL` fills the buffer.
 
-`recv`, `recv_into`, `send` and `sendall` carry nearly all traffic, so their common case is written
-out, on the carrier's twin. A reply is seldom there just after a send, so on a busy carrier the
+`recv`, `recv_into`, `send` and `sendall` carry nearly all traffic, so their common case has a short
+path. A reply is seldom there just after a send, so on a busy carrier the
 others go first. That is far cheaper than a failed read and a park, and under load it saves both.
 """
 
@@ -23,7 +23,7 @@ from vthreads._io.socket_call import Attempt, call, repeat, require_ready
 from vthreads._io.socket_modes import fileno, timeout_in_c, timeout_of
 from vthreads._os.native import get_ident
 from vthreads._os.poller import READ, WRITE
-from vthreads._os.twin import family_of, type_of
+from vthreads._os.twin import Twin, borrow, family_of, give_back, type_of
 from vthreads._sync.waits import poll_until
 
 _NO_FLAGS = 0  # compared by identity, which leaves 0.0 and the like to be refused
@@ -92,40 +92,39 @@ def _receive(sock: Any, method: Attempt, args: tuple[Any, ...], flags: int) -> A
     return blocking_unbounded(method, sock, *args, flags)
 
 
-def recv(sock: Any, size: int, flags: int = 0, /) -> Any:
-    host: Any = hosts[get_ident()]
-    twin = host.twin
-    if flags is not _NO_FLAGS or twin is None or timeout_in_c(sock) == 0:
-        return _receive(sock, _recv, (size,), flags)
-    fd = fileno(sock)
-    if fd == host.sent_on and (host.ready or host.yielded):
-        host.yield_now(host.yielded)
-        fd = fileno(sock)
-    host.sent_on = -1
-    twin.fields[0] = fd
+def _attempt(sock: Any, method: Attempt, *args: Any) -> Any:
+    """Make one call that does not wait. Return None if it would have to."""
+    twin = None
+    if timeout_in_c(sock) is not None:
+        sock = twin = borrow(fileno(sock))
     try:
-        return _recv(twin, size, _DONTWAIT)
+        return method(sock, *args, _DONTWAIT)
     except BlockingIOError:
-        pass
-    return repeat(host, sock, READ, twin, _recv, (size, _DONTWAIT))
+        return None
+    finally:
+        if twin is not None:
+            give_back(twin)
+
+
+def _receive_plainly(sock: Any, method: Attempt, args: tuple[Any, ...], flags: int) -> Any:
+    host: Any = hosts[get_ident()]
+    if flags is not _NO_FLAGS or not host.switches or timeout_in_c(sock) == 0:
+        return _receive(sock, method, args, flags)
+    if fileno(sock) == host.sent_on and (host.ready or host.yielded):
+        host.yield_now(host.yielded)
+    host.sent_on = -1
+    received = _attempt(sock, method, *args)
+    if received is None:
+        return repeat(host, sock, READ, None, method, (*args, _DONTWAIT))
+    return received
+
+
+def recv(sock: Any, size: int, flags: int = 0, /) -> Any:
+    return _receive_plainly(sock, _recv, (size,), flags)
 
 
 def recv_into(sock: Any, /, buffer: Any, nbytes: int = 0, flags: int = 0) -> Any:
-    host: Any = hosts[get_ident()]
-    twin = host.twin
-    if flags is not _NO_FLAGS or twin is None or timeout_in_c(sock) == 0:
-        return _receive(sock, _recv_into, (buffer, nbytes), flags)
-    fd = fileno(sock)
-    if fd == host.sent_on and (host.ready or host.yielded):
-        host.yield_now(host.yielded)
-        fd = fileno(sock)
-    host.sent_on = -1
-    twin.fields[0] = fd
-    try:
-        return _recv_into(twin, buffer, nbytes, _DONTWAIT)
-    except BlockingIOError:
-        pass
-    return repeat(host, sock, READ, twin, _recv_into, (buffer, nbytes, _DONTWAIT))
+    return _receive_plainly(sock, _recv_into, (buffer, nbytes), flags)
 
 
 def recvfrom(sock: Any, size: int, flags: int = 0, /) -> Any:
@@ -198,39 +197,29 @@ def _transmit_to(host: Host, sock: Any, sending: _Sending, first: Attempt, *args
 
 def send(sock: Any, data: Any, flags: int = 0, /) -> Any:
     host: Any = hosts[get_ident()]
-    twin = host.twin
     sent = None
-    if flags is _NO_FLAGS and twin is not None and (timeout := timeout_in_c(sock)) != 0:
-        twin.fields[0] = host.sent_on = fileno(sock)
-        try:
-            sent = _send(twin, data, _DONTWAIT)
-        except BlockingIOError:
-            pass
-        else:
-            if timeout or (type(data) is bytes and sent == len(data)) or _is_all(sent, data):
-                return sent
+    if flags is _NO_FLAGS and host.switches and (timeout := timeout_in_c(sock)) != 0:
+        host.sent_on = fileno(sock)
+        sent = _attempt(sock, _send, data)
+        if sent is not None and (timeout or _is_all(sent, data)):
+            return sent
     elif _stays_in_c(host, sock, (flags := index(flags)) & _DONTWAIT):
         return _send(sock, data, flags)
     return _transmit(host, sock, _Sending((data,), flags, sent), _send, data, flags | _DONTWAIT)
 
 
 def _is_all(sent: int, data: Any) -> bool:
-    return sent == memoryview(data).nbytes
+    return sent == (len(data) if type(data) is bytes else memoryview(data).nbytes)
 
 
 def sendall(sock: Any, data: Any, flags: int = 0, /) -> None:
     host: Any = hosts[get_ident()]
-    twin = host.twin
     sent = None
-    if flags is _NO_FLAGS and twin is not None and timeout_in_c(sock) != 0:
-        twin.fields[0] = host.sent_on = fileno(sock)
-        try:
-            sent = _send(twin, data, _DONTWAIT)
-        except BlockingIOError:
-            pass
-        else:
-            if (type(data) is bytes and sent == len(data)) or _is_all(sent, data):
-                return
+    if flags is _NO_FLAGS and host.switches and timeout_in_c(sock) != 0:
+        host.sent_on = fileno(sock)
+        sent = _attempt(sock, _send, data)
+        if sent is not None and _is_all(sent, data):
+            return
     elif _stays_in_c(host, sock, (flags := index(flags)) & _DONTWAIT):
         _sendall(sock, data, flags)
         return

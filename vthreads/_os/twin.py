@@ -48,3 +48,17 @@ class Twin(_socket.socket):
 
     def __del__(self) -> None:
         """The descriptor is borrowed, so nothing is closed."""
+
+
+_spares: list[Twin] = []
+give_back = _spares.append
+
+
+def borrow(fd: int) -> Twin:
+    """A twin of `fd` that is the caller's alone, even if a hook or finalizer switches threads."""
+    try:
+        twin = _spares.pop()
+    except IndexError:
+        twin = Twin()
+    twin.fields[0] = fd
+    return twin
