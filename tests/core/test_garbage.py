@@ -271,7 +271,9 @@ def test_a_thread_can_start_from_a_finalizer(start):
     assert results(started) == [0]
 
 
-@pytest.mark.skipif("t" not in sys.abiflags, reason="only a free-threaded build can turn its GIL on")
+@pytest.mark.skipif(
+    "t" not in sys.abiflags, reason="only a free-threaded build can turn its GIL on"
+)
 def test_a_parked_function_survives_a_reload_with_the_gil_on():
     def script():
         import gc

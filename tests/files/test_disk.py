@@ -120,6 +120,20 @@ def test_a_half_cached_file_is_read_in_full(alone, path, how):
     assert alone(READS[how], path).result(PATIENCE) == DATA
 
 
+@pytest.mark.parametrize("how", READS)
+@pytest.mark.parametrize("cached", [0, 4096, 1 << 17])
+def test_a_miss_that_looks_like_the_end_truncates_nothing(alone, path, monkeypatch, how, cached):
+    """Linux 5.9 and 5.10 may answer a miss with 0."""
+    preadv = nowait.preadv
+
+    def zero_on_a_miss(fd, buffers, offset, flags):
+        room = cached - (os.lseek(fd, 0, os.SEEK_CUR) if offset < 0 else offset)
+        return preadv(fd, [memoryview(buffers[0])[:room]], offset, flags) if room > 0 else 0
+
+    monkeypatch.setattr(nowait, "preadv", zero_on_a_miss)
+    assert alone(READS[how], path).result(PATIENCE) == DATA
+
+
 def test_siblings_go_on_during_a_cold_read(alone, path, slow_disk, disk_always_behind):
     reader = alone(path.read_bytes)
     assert slow_disk.busy.wait(PATIENCE)

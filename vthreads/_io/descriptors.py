@@ -130,18 +130,19 @@ def _read_unless_empty(fd: int, buffers: Sequence[Any], size: int, offset: int) 
         if error.errno not in UNSUPPORTED:
             raise
         count, supported = -1, False
-    if count == size or count == 0:
+    if count == size:
         return count
     status = native.fstat(fd)
     mode = status.st_mode
     in_memory = supported and S_ISCHR(mode) and os.major(status.st_rdev) == _MEMORY_DEVICES
     if S_ISREG(mode) or S_ISBLK(mode) or in_memory:
-        if count > 0:  # the end of the file, or only of its cached part
-            return count + _read_rest(fd, buffers, count, offset if offset < 0 else offset + count)
+        if count >= 0:  # This is the end of the file, or only of its cached part.
+            offset = offset if offset < 0 else offset + count
+            return count if _ends_at(fd, status, offset) else _read_rest(fd, buffers, count, offset)
         if supported:
             return on_disk(fd, _read_plainly, fd, buffers, offset)
         return int(paced(fd, size, _read_plainly, fd, buffers, offset))
-    if count > 0:
+    if count >= 0:
         return count
     if offset >= 0 or not os.get_blocking(fd):
         return _read_plainly(fd, buffers, offset)
@@ -154,18 +155,29 @@ def _read_unless_empty(fd: int, buffers: Sequence[Any], size: int, offset: int) 
     return None
 
 
-def _read_rest(fd: int, buffers: Sequence[Any], count: int, offset: int) -> int:
+def _ends_at(fd: int, status: os.stat_result, offset: int) -> bool:
+    """Whether a short read has met the end of its file.
+
+    A read that gives nothing is no proof: on Linux 5.9 and 5.10 it may only have missed the cache.
+    """
     try:
-        if not nowait.preadv(
-            fd, [bytearray(1)], os.lseek(fd, 0, os.SEEK_CUR) if offset < 0 else offset, NOWAIT
-        ):
-            return 0
+        position = os.lseek(fd, 0, os.SEEK_CUR) if offset < 0 else offset
+        if S_ISBLK(status.st_mode) or position < status.st_size:
+            return False
+        # The kernel's own files and devices have data beyond their size.
+        return bool(status.st_size) or not nowait.preadv(fd, [bytearray(1)], position, NOWAIT)
     except OSError as error:
-        if error.errno == errno.ESPIPE:
-            return 0
+        return error.errno == errno.ESPIPE
+
+
+def is_at_end(fd: int) -> bool:
+    return _ends_at(fd, native.fstat(fd), -1)
+
+
+def _read_rest(fd: int, buffers: Sequence[Any], count: int, offset: int) -> int:
     rest = _after(buffers, count)
     try:
-        return on_disk(fd, _read_plainly, fd, rest, offset)
+        return count + on_disk(fd, _read_plainly, fd, rest, offset)
     finally:
         for view in rest:  # so that the caller can resize its buffer at once
             view.release()

@@ -97,7 +97,9 @@ def readinto(self: Any, buffer: Any, /) -> Any:
 def _fill_reader(self: Any, host: Host, buffer: Any, size: int) -> Any:
     """Read for a buffered reader that may be unguarded. It asks again if it gets too little."""
     try:
-        return nowait.preadv(_fileno(self), (buffer,), -1, NOWAIT)
+        count = nowait.preadv(_fileno(self), (buffer,), -1, NOWAIT)
+        if count or descriptors.is_at_end(_fileno(self)):
+            return count
     except BlockingIOError:
         pass
     except OSError as error:
