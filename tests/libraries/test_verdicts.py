@@ -1,0 +1,100 @@
+"""What a library may keep for its OS thread is read from its symbols, links and capsules."""
+
+import _queue
+import ctypes
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from vthreads._os import elf, loaded, verdicts
+from vthreads._os.verdicts import Kind
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs ELF and /proc")
+
+THREAD_LOCAL = "__thread int calls; int count(void) { return ++calls; }"
+
+
+def verdict(module):
+    return verdicts.of_extension(module.__file__)
+
+
+def test_the_symbols_of_an_extension_decide(extension):
+    lock = "static pthread_mutex_t m; pthread_mutex_lock(&m)"
+    assert verdict(extension("plain")).kind is Kind.STATELESS
+    assert verdict(extension("locking", "-Wl,--hash-style=sysv", "-s", before=lock)) == (
+        Kind.PER_THREAD,
+        "takes locks (pthread_mutex_lock)",
+    )
+    assert verdict(extension("releasing", before="PyEval_RestoreThread(PyEval_SaveThread())")) == (
+        Kind.PER_CALL,
+        "releases the GIL (PyEval_SaveThread)",
+    )
+
+
+def test_thread_locals_count_through_a_chain_of_links(library, extension):
+    library("libinner.so", THREAD_LOCAL, "-ftls-model=initial-exec")
+    library("libouter.so", "int count(void); int outer(void) { return count(); }", "-linner")
+    module = extension("linking", "-louter", declarations="int outer(void);", before="outer()")
+    assert verdict(module) == (
+        Kind.PER_THREAD,
+        "links libouter.so, which links libinner.so, which has thread-local variables",
+    )
+
+
+def test_an_imported_capsule_counts_only_if_its_library_keeps_state(extension, monkeypatch):
+    table = THREAD_LOCAL + "void *table[8] = {count};"
+    export = 'PyModule_AddObject(module, "api", PyCapsule_New(table, "provider.api", 0))'
+    provider = extension("provider", declarations=table, setup=export)
+    monkeypatch.setitem(sys.modules, "provider", provider)
+
+    def importer(name, capsule):
+        setup = f'api = PyCapsule_Import("{capsule}", 0)'
+        return verdict(extension(name, declarations="static void *api;", setup=setup))
+
+    assert importer("user", "provider.api").reason.startswith("imports a capsule of provider.so")
+    assert importer("dates", "datetime.datetime_CAPI").kind is Kind.STATELESS
+
+
+def test_a_library_replaced_on_disk_is_assumed_to_keep_state(library):
+    path = library("libold.so", THREAD_LOCAL)
+    address = ctypes.cast(ctypes.CDLL(path).count, ctypes.c_void_p).value
+    os.replace(library("libnew.so", "int nothing;"), path)
+    loaded.refresh()
+    found = verdicts.of(loaded.at(address))
+    assert found.kind is Kind.PER_THREAD and "cannot open" in found.reason
+
+
+def test_a_damaged_file_gives_a_clear_error(library, tmp_path):
+    whole = Path(library("libwhole.so", THREAD_LOCAL)).read_bytes()
+    for content in (
+        b"",
+        b"#!/bin/sh\n" * 20,
+        whole[:100],
+        whole[:1000],
+        whole[:64] + b"\xff" * 999,
+    ):
+        (tmp_path / "damaged.so").write_bytes(content)
+        with pytest.raises(elf.ElfError, match="damaged.so is not a 64-bit ELF"):
+            elf.read(str(tmp_path / "damaged.so"))
+
+
+def test_the_interpreter_and_its_modules_are_recognised():
+    address = ctypes.cast(ctypes.pythonapi.Py_IncRef, ctypes.c_void_p).value
+    assert verdicts.of(loaded.at(address)).kind is Kind.INTERPRETER
+    assert not hasattr(_queue, "__file__") or verdict(_queue).kind is Kind.INTERPRETER
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("lxml.etree", Kind.PER_THREAD),
+        ("markupsafe._speedups", Kind.STATELESS),
+        ("psycopg_binary.pq", Kind.ADAPTED),
+    ],
+)
+def test_real_libraries(package, name, kind):
+    if name.startswith("psycopg"):
+        package("psycopg")
+    assert verdict(package(name)).kind is kind

@@ -1,0 +1,105 @@
+"""Reads what a 64-bit ELF shared library imports, links and maps.
+
+Only the program headers and the dynamic section are used, as by the dynamic linker, so a library
+that has been stripped or repaired for a wheel reads like any other.
+"""
+
+import os
+import struct
+from typing import NamedTuple
+
+from vthreads._os import libc
+
+_MAGIC = b"\x7fELF\x02"  # the last byte says 64-bit
+_HEADER = struct.Struct("=32xQ16xH6x")  # where the program headers are, and how many
+_SEGMENT = struct.Struct("=IIQQ8xQQ8x")
+_DYNAMIC = struct.Struct("=qQ")
+_SYMBOL = struct.Struct("=IBxH16x")  # name, binding and type, section
+_HASH = struct.Struct("=4xI")
+_PT_LOAD, _PT_DYNAMIC, _PT_TLS = 1, 2, 7
+_PF_X, _PF_W = 1, 2
+_DT_NULL, _DT_NEEDED, _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_STRSZ = 0, 1, 4, 5, 6, 10
+_DT_SONAME, _DT_GNU_HASH = 14, 0x6FFFFEF5
+_STT_TLS = 6
+_LARGEST_TABLE = 1 << 28  # bytes; a size beyond this comes from a damaged file
+
+
+class ElfError(Exception):
+    """The file cannot be read, or is not a 64-bit ELF shared library."""
+
+
+class Segment(NamedTuple):
+    """A program header. `address` is relative to where the library is loaded."""
+
+    type: int
+    flags: int
+    offset: int
+    address: int
+    file_size: int
+    size: int
+
+
+class Elf(NamedTuple):
+    soname: str | None
+    needed: tuple[str, ...]  # the libraries that it links
+    imports: frozenset[str]  # the symbols that it takes from other libraries
+    has_thread_locals: bool  # its own, or another library's
+    segments: tuple[Segment, ...]  # those that are loaded
+
+    @property
+    def code(self) -> list[Segment]:
+        return [segment for segment in self.segments if segment.flags & _PF_X]
+
+    @property
+    def data(self) -> list[Segment]:
+        return [segment for segment in self.segments if segment.flags & _PF_W]
+
+
+def read(path: str) -> Elf:
+    try:
+        with libc.opened(path) as read_at:
+            return _parse(read_at)
+    except OSError as error:
+        raise ElfError(str(error)) from None
+    except (LookupError, ValueError, struct.error):
+        raise ElfError(f"{path} is not a 64-bit ELF shared library") from None
+
+
+def _parse(read_at: libc.ReadAt) -> Elf:
+    def exactly(offset: int, size: int) -> bytes:
+        if size > _LARGEST_TABLE or len(found := read_at(offset, size)) != size:
+            raise ValueError("the file is cut short")
+        return found
+
+    def at_address(address: int, size: int) -> bytes:
+        holders = [each for each in loaded if 0 <= address - each.address < each.file_size]
+        return exactly(holders[0].offset + address - holders[0].address, size)
+
+    def name_at(offset: int) -> str:
+        return os.fsdecode(strings[offset : strings.index(0, offset)])
+
+    header = exactly(0, _HEADER.size)
+    if not header.startswith(_MAGIC):
+        raise ValueError("wrong magic number")
+    table, count = _HEADER.unpack(header)
+    segments = [*map(Segment._make, _SEGMENT.iter_unpack(exactly(table, count * _SEGMENT.size)))]
+    loaded = tuple(each for each in segments if each.type == _PT_LOAD)
+    (dynamic,) = (each for each in segments if each.type == _PT_DYNAMIC)
+    entries = list(_DYNAMIC.iter_unpack(exactly(dynamic.offset, dynamic.file_size)))
+    del entries[[tag for tag, _ in entries].index(_DT_NULL) :]
+    tags = dict(entries)
+    strings = at_address(tags[_DT_STRTAB], tags[_DT_STRSZ])
+
+    # The second word of a GNU hash table counts the symbols that it leaves out, which come first
+    # and include every import. In the older kind of table that word counts all symbols.
+    (count,) = _HASH.unpack(at_address(tags.get(_DT_GNU_HASH) or tags[_DT_HASH], _HASH.size))
+    symbols = _SYMBOL.iter_unpack(at_address(tags[_DT_SYMTAB], count * _SYMBOL.size))
+    imported = [(name, info & 0xF) for name, info, section in symbols if name and not section]
+    return Elf(
+        soname=name_at(tags[_DT_SONAME]) if _DT_SONAME in tags else None,
+        needed=tuple(name_at(value) for tag, value in entries if tag == _DT_NEEDED),
+        imports=frozenset(name_at(name) for name, _ in imported),
+        has_thread_locals=any(each.type == _PT_TLS for each in segments)
+        or any(kind == _STT_TLS for _, kind in imported),
+        segments=loaded,
+    )

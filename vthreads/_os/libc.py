@@ -1,0 +1,56 @@
+"""File reading through libc, for code that runs inside the scheduler.
+
+These calls keep the GIL, never park, and cannot be reached by patching. Use them only on files
+that the kernel already holds in memory: `/proc`, and libraries that are loaded.
+"""
+
+import contextlib
+import ctypes
+import os
+from collections.abc import Callable, Iterator
+
+_PATH_MAX = 4096
+_CHUNK = 1 << 16
+_READ_ONLY = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK
+
+_libc = ctypes.PyDLL(None)
+_open, _close, _realpath, _pread = _libc.open, _libc.close, _libc.realpath, _libc.pread
+_realpath.restype = ctypes.c_char_p
+_pread.restype = ctypes.c_ssize_t
+_pread.argtypes = (ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_long)
+
+ReadAt = Callable[[int, int], bytes]
+
+
+@contextlib.contextmanager
+def opened(path: str) -> Iterator[ReadAt]:
+    """Give `read_at(offset, size)`, which may return fewer bytes. Failures raise `OSError`."""
+
+    def read_at(offset: int, size: int) -> bytes:
+        buffer = bytearray(size + 1)  # ctypes takes no address of an empty buffer
+        count = _pread(fd, ctypes.byref(ctypes.c_char.from_buffer(buffer)), size, offset)
+        if count < 0:
+            raise OSError(f"cannot read {path}")
+        return bytes(memoryview(buffer)[:count])
+
+    fd = _open(os.fsencode(path), _READ_ONLY)
+    if fd < 0:
+        raise OSError(f"cannot open {path}")
+    try:
+        yield read_at
+    finally:
+        _close(fd)
+
+
+def read_file(path: str) -> bytes:
+    content = bytearray()
+    with opened(path) as read_at:
+        while chunk := read_at(len(content), _CHUNK):
+            content += chunk
+    return bytes(content)
+
+
+def real_path(path: str) -> str:
+    """The path with its symbolic links resolved, or as it is if the file is gone."""
+    resolved = _realpath(os.fsencode(path), ctypes.create_string_buffer(_PATH_MAX))
+    return os.fsdecode(resolved) if resolved else path

@@ -1,0 +1,192 @@
+"""The shared libraries in this process: where each one lies, and which others it can call.
+
+On Linux the list comes from `/proc/self/maps`, because the dynamic linker's own list is behind a
+lock that a thread inside `dlopen` may hold for long. Elsewhere `dladdr` names the library at an
+address, and nothing more is known of it. Any thread may call in here: the tables are replaced
+whole, and two threads that race only read the same files twice.
+"""
+
+import bisect
+import ctypes
+import importlib.machinery
+import os
+import re
+import struct
+import sys
+from types import ModuleType
+
+from vthreads._os import elf, libc
+
+_MAPS = "/proc/self/maps"
+_CODE_MAPPING = re.compile(rb"\n(\w+)-(\w+) r.xp (\w+) \S+ \d+ +(/.*)")
+_DELETED = " (deleted)"
+_WORD = struct.calcsize("P")
+_TYPE_FIELD = object.__basicsize__ - _WORD  # where an object points to its type
+_LARGEST_SCAN = 1 << 22  # bytes of one data segment; the rest of a larger one is buffers
+_EXTENSION_SUFFIXES = tuple(importlib.machinery.EXTENSION_SUFFIXES)
+
+
+class Library:
+    """One file of machine code. `code` holds its addresses, and is empty if they are unknown."""
+
+    def __init__(self, path: str, code: range = range(0), offset: int = 0) -> None:
+        self.path = path.removesuffix(_DELETED)
+        self.directory, _, self.name = self.path.rpartition("/")
+        self.code = [code] if code else []
+        self._offset = offset  # in the file, of the first range of code
+        self._read_as = path  # a deleted file's successor must not be read in its place
+        self._elf: elf.Elf | None = None
+
+    def __repr__(self) -> str:
+        return f"<Library {self.path}>"
+
+    def __contains__(self, address: int) -> bool:
+        return any(address in each for each in self.code)
+
+    def read(self) -> elf.Elf:
+        """Raises `elf.ElfError`."""
+        if self._elf is None:
+            self._elf = elf.read(self._read_as)
+        return self._elf
+
+    def data(self) -> list[range]:
+        """The addresses of its variables and relocated constants. Raises `elf.ElfError`."""
+        described = self.read()
+        if not self.code or not described.code:
+            return []
+        first = described.code[0]
+        bias = self.code[0].start - self._offset + first.offset - first.address
+        return [range(bias + s.address, bias + s.address + s.size) for s in described.data]
+
+
+_libraries: list[Library] = []  # in order of address
+_unmapped: dict[str, Library] = {}  # by path: those that `_MAPS` does not show
+
+
+def refresh() -> list[Library]:
+    """Every library that is loaded now. One that was loaded before keeps its identity."""
+    global _libraries
+    try:
+        maps = b"\n" + libc.read_file(_MAPS)
+    except OSError:
+        return []
+    known = {(each._read_as, each.code[0].start): each for each in _libraries}
+    found: list[Library] = []
+    for start, end, offset, name in _CODE_MAPPING.findall(maps):
+        path, code = os.fsdecode(name), range(int(start, 16), int(end, 16))
+        if not found or found[-1]._read_as != path:
+            found.append(known.get((path, code.start)) or Library(path, code, int(offset, 16)))
+        if code not in found[-1].code:
+            found[-1].code.append(code)
+    _libraries = found
+    return found
+
+
+def at(address: int) -> Library | None:
+    """The library whose code lies at `address`. Code that was made at run time has none."""
+    if (library := _nearest_below(address)) and address in library:
+        return library
+    if not refresh():
+        return _ask_linker(address)
+    library = _nearest_below(address)
+    return library if library and address in library else None
+
+
+def named(path: str) -> Library:
+    """The library in the file at `path`."""
+    path = libc.real_path(path)
+    found = [each for each in _libraries if each.path == path]
+    found = found or [each for each in refresh() if each.path == path]
+    return found[0] if found else _unmapped.setdefault(path, Library(path))
+
+
+def holding_interpreter() -> Library | None:
+    """libpython, or the executable if the interpreter is linked into that."""
+    address = id(type)  # static data, which lies just above the code
+    return _nearest_below(address) if _libraries or refresh() else _ask_linker(address)
+
+
+def extension_modules() -> dict[str, str]:
+    """The path of each imported extension module, by name. No code of any module is run."""
+    paths = {
+        name: vars(module).get("__file__")
+        for name, module in sys.modules.copy().items()
+        if type(module) is ModuleType
+    }
+    return {
+        name: path
+        for name, path in paths.items()
+        if type(path) is str and path.endswith(_EXTENSION_SUFFIXES)
+    }
+
+
+def linked(name: str) -> Library | None:
+    """The loaded library that satisfies a link to `name`."""
+    name = name.rpartition("/")[2]
+    stem = name.partition(".so")[0]
+    # The file usually has the name of the link, or that with a longer version number.
+    for library in sorted(_libraries, key=lambda each: not each.name.startswith(stem)):
+        try:
+            if name in (library.name, library.read().soname):
+                return library
+        except elf.ElfError:
+            continue
+    return None
+
+
+def pointed_into(library: Library) -> list[Library]:
+    """The other libraries whose functions or tables of functions `library` holds pointers to.
+
+    This is what importing a capsule leaves behind, whichever way it was imported. A pointer to
+    a class does not count, because Cython modules share their function class that way.
+    """
+    libraries = refresh()
+    if library not in libraries:
+        return []
+    words: set[int] = set()
+    for span in library.data():
+        start = span.start + -span.start % _WORD
+        size = min(max(span.stop - start, 0), _LARGEST_SCAN) // _WORD * _WORD
+        words.update(memoryview(ctypes.string_at(start, size)).cast("P"))
+    ordered = sorted(words)
+    starts = [bisect.bisect_left(ordered, each.code[0].start) for each in libraries]
+    return [
+        other
+        for other, low, high in zip(libraries, starts, [*starts[1:], len(ordered)], strict=True)
+        if other is not library and low < high and _any_entry_point(other, ordered[low:high])
+    ]
+
+
+def _any_entry_point(library: Library, addresses: list[int]) -> bool:
+    try:
+        data = library.data()
+    except elf.ElfError:
+        data = []
+    end = max(span.stop for span in library.code + data)
+    for address in addresses[: bisect.bisect_left(addresses, end)]:
+        if address in library:
+            return True
+        field = address + _TYPE_FIELD
+        if any(address in span for span in data) and not (
+            any(field in span and field + _WORD <= span.stop for span in data)
+            and ctypes.c_size_t.from_address(field).value == id(type)
+        ):
+            return True
+    return False
+
+
+def _nearest_below(address: int) -> Library | None:
+    libraries = _libraries
+    index = bisect.bisect_right(libraries, address, key=lambda each: each.code[0].start)
+    return libraries[index - 1] if index else None
+
+
+_dladdr = ctypes.PyDLL(None).dladdr
+
+
+def _ask_linker(address: int) -> Library | None:
+    answer = (ctypes.c_char_p * 4)()  # a `Dl_info`, which begins with the file's name
+    if not _dladdr(ctypes.c_void_p(address), answer) or not answer[0]:
+        return None
+    path = libc.real_path(os.fsdecode(answer[0]))
+    return _unmapped.setdefault(path, Library(path))
