@@ -107,6 +107,7 @@ def _only_harmless_extensions() -> bool:
     count, harmless = _last_census
     if harmless and count != len(sys.modules):
         count = len(sys.modules)
+        loaded.refresh()  # so that `named` need not wait for the linker
         paths = loaded.extension_modules().values()
         harmless = not any(verdicts.of(loaded.named(path)).needs_gate for path in paths)
         _last_census = count, harmless

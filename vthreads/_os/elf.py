@@ -4,7 +4,6 @@ Only the program headers and the dynamic section are used, as by the dynamic lin
 that has been stripped or repaired for a wheel reads like any other.
 """
 
-import os
 import struct
 from typing import NamedTuple
 
@@ -76,7 +75,7 @@ def _parse(read_at: libc.ReadAt) -> Elf:
         return exactly(holders[0].offset + address - holders[0].address, size)
 
     def name_at(offset: int) -> str:
-        return os.fsdecode(strings[offset : strings.index(0, offset)])
+        return strings[offset : strings.index("\0", offset)]
 
     header = exactly(0, _HEADER.size)
     if not header.startswith(_MAGIC):
@@ -88,18 +87,18 @@ def _parse(read_at: libc.ReadAt) -> Elf:
     entries = list(_DYNAMIC.iter_unpack(exactly(dynamic.offset, dynamic.file_size)))
     del entries[[tag for tag, _ in entries].index(_DT_NULL) :]
     tags = dict(entries)
-    strings = at_address(tags[_DT_STRTAB], tags[_DT_STRSZ])
+    strings = at_address(tags[_DT_STRTAB], tags[_DT_STRSZ]).decode("latin-1")  # keeps offsets
 
     # The second word of a GNU hash table counts the symbols that it leaves out, which come first
     # and include every import. In the older kind of table that word counts all symbols.
     (count,) = _HASH.unpack(at_address(tags.get(_DT_GNU_HASH) or tags[_DT_HASH], _HASH.size))
     symbols = _SYMBOL.iter_unpack(at_address(tags[_DT_SYMTAB], count * _SYMBOL.size))
-    imported = [(name, info & 0xF) for name, info, section in symbols if name and not section]
+    imported = {name: info & 0xF for name, info, section in symbols if name and not section}
     return Elf(
         soname=name_at(tags[_DT_SONAME]) if _DT_SONAME in tags else None,
         needed=tuple(name_at(value) for tag, value in entries if tag == _DT_NEEDED),
-        imports=frozenset(name_at(name) for name, _ in imported),
+        imports=frozenset(map(name_at, imported)),
         has_thread_locals=any(each.type == _PT_TLS for each in segments)
-        or any(kind == _STT_TLS for _, kind in imported),
+        or _STT_TLS in imported.values(),
         segments=loaded,
     )

@@ -9,10 +9,12 @@ whole, and two threads that race only read the same files twice.
 import bisect
 import ctypes
 import importlib.machinery
+import itertools
 import os
 import re
 import struct
 import sys
+from collections.abc import Iterable, Iterator
 from types import ModuleType
 
 from vthreads._os import elf, libc
@@ -24,6 +26,12 @@ _WORD = struct.calcsize("P")
 _TYPE_FIELD = object.__basicsize__ - _WORD  # where an object points to its type
 _LARGEST_SCAN = 1 << 22  # bytes of one data segment; the rest of a larger one is buffers
 _EXTENSION_SUFFIXES = tuple(importlib.machinery.EXTENSION_SUFFIXES)
+_PAGE = os.sysconf("SC_PAGE_SIZE")
+_RTLD_DI_LINKMAP = 2
+
+_linker = ctypes.PyDLL(None)
+_dlopen = _linker.dlopen
+_dlopen.restype = ctypes.c_void_p
 
 
 class Library:
@@ -93,11 +101,48 @@ def at(address: int) -> Library | None:
 
 
 def named(path: str) -> Library:
-    """The library in the file at `path`."""
-    path = libc.real_path(path)
-    found = [each for each in _libraries if each.path == path]
-    found = found or [each for each in refresh() if each.path == path]
-    return found[0] if found else _unmapped.setdefault(path, Library(path))
+    """The library in the file at `path`. If `refresh` has not seen it, the linker is asked."""
+    real = libc.real_path(path)
+    return (
+        _find(real, _libraries) or _add_from_linker(real) or _find(real, refresh()) or _stray(real)
+    )
+
+
+def _find(path: str, libraries: list[Library]) -> Library | None:
+    return next((each for each in libraries if each.path == path), None)
+
+
+def _stray(path: str) -> Library:
+    return _unmapped.setdefault(path, Library(path))
+
+
+def _add_from_linker(path: str) -> Library | None:
+    """Reading `_MAPS` again for each extension would add half to the time of importing pandas."""
+    global _libraries
+    if not _libraries or not (handle := _dlopen(os.fsencode(path), os.RTLD_LAZY | os.RTLD_NOLOAD)):
+        return None
+    link_map = ctypes.POINTER(ctypes.c_size_t)()  # which begins with the load address
+    failed = _linker.dlinfo(ctypes.c_void_p(handle), _RTLD_DI_LINKMAP, ctypes.byref(link_map))
+    bias = 0 if failed else link_map[0]
+    _linker.dlclose(ctypes.c_void_p(handle))
+    try:
+        described = elf.read(path)
+    except elf.ElfError:
+        return None
+    if failed or len(described.code) != 1:
+        return None
+    (code,) = described.code
+    start, stop = bias + code.address, bias + code.address + code.size
+    pages = range(start - start % _PAGE, stop + -stop % _PAGE)  # as the kernel would show it
+    library = Library(path, pages, code.offset - start % _PAGE)
+    library._elf = described
+    others = [each for each in _libraries if each.code[0].start not in pages]
+    _libraries = sorted([*others, library], key=_start_of)
+    return library
+
+
+def _start_of(library: Library) -> int:
+    return library.code[0].start
 
 
 def holding_interpreter() -> Library | None:
@@ -125,7 +170,8 @@ def linked(name: str) -> Library | None:
     name = name.rpartition("/")[2]
     stem = name.partition(".so")[0]
     # The file usually has the name of the link, or that with a longer version number.
-    for library in sorted(_libraries, key=lambda each: not each.name.startswith(stem)):
+    likely = [each for each in _libraries if each.name.startswith(stem)]
+    for library in itertools.chain(likely, _afresh()):
         try:
             if name in (library.name, library.read().soname):
                 return library
@@ -134,36 +180,32 @@ def linked(name: str) -> Library | None:
     return None
 
 
-def pointed_into(library: Library) -> list[Library]:
-    """The other libraries whose functions or tables of functions `library` holds pointers to.
+def _afresh() -> Iterator[Library]:
+    yield from refresh()
+
+
+def pointed_into(library: Library, extensions: Iterable[Library]) -> Iterator[Library]:
+    """Those of `extensions` whose functions, or tables of functions, `library` has pointers to.
 
     This is what importing a capsule leaves behind, whichever way it was imported. A pointer to
-    a class does not count, because Cython modules share their function class that way.
+    a class does not count, because Cython modules share their function class that way. Only
+    extension modules may be given, since their memory is read and they are never unloaded.
     """
-    libraries = refresh()
-    if library not in libraries:
-        return []
     words: set[int] = set()
     for span in library.data():
         start = span.start + -span.start % _WORD
         size = min(max(span.stop - start, 0), _LARGEST_SCAN) // _WORD * _WORD
         words.update(memoryview(ctypes.string_at(start, size)).cast("P"))
     ordered = sorted(words)
-    starts = [bisect.bisect_left(ordered, each.code[0].start) for each in libraries]
-    return [
-        other
-        for other, low, high in zip(libraries, starts, [*starts[1:], len(ordered)], strict=True)
-        if other is not library and low < high and _any_entry_point(other, ordered[low:high])
-    ]
+    for other in extensions:
+        if other is not library and other.code and _any_entry_point(other, ordered):
+            yield other
 
 
 def _any_entry_point(library: Library, addresses: list[int]) -> bool:
-    try:
-        data = library.data()
-    except elf.ElfError:
-        data = []
-    end = max(span.stop for span in library.code + data)
-    for address in addresses[: bisect.bisect_left(addresses, end)]:
+    data = library.data()
+    low, high = library.code[0].start, max(span.stop for span in library.code + data)
+    for address in addresses[bisect.bisect_left(addresses, low) : bisect.bisect(addresses, high)]:
         if address in library:
             return True
         field = address + _TYPE_FIELD
@@ -177,16 +219,12 @@ def _any_entry_point(library: Library, addresses: list[int]) -> bool:
 
 def _nearest_below(address: int) -> Library | None:
     libraries = _libraries
-    index = bisect.bisect_right(libraries, address, key=lambda each: each.code[0].start)
+    index = bisect.bisect_right(libraries, address, key=_start_of)
     return libraries[index - 1] if index else None
-
-
-_dladdr = ctypes.PyDLL(None).dladdr
 
 
 def _ask_linker(address: int) -> Library | None:
     answer = (ctypes.c_char_p * 4)()  # a `Dl_info`, which begins with the file's name
-    if not _dladdr(ctypes.c_void_p(address), answer) or not answer[0]:
+    if not _linker.dladdr(ctypes.c_void_p(address), answer) or not answer[0]:
         return None
-    path = libc.real_path(os.fsdecode(answer[0]))
-    return _unmapped.setdefault(path, Library(path))
+    return _stray(libc.real_path(os.fsdecode(answer[0])))
