@@ -1,0 +1,252 @@
+"""Calls into C libraries, with no wrapping, beside the same calls on OS threads."""
+
+import contextlib
+import ctypes
+import getpass
+import importlib
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from statistics import median
+
+import psutil
+
+from benchmarks.apps import c_calls
+from benchmarks.harness import Ahead, Below, Figures, Run, benchmark, percentile
+from benchmarks.workloads.scheduling import timed
+from benchmarks.workloads.servers import SCRIPT, _free_port, _server
+
+PEERS = ["vthreads", "threads"]
+Call = Callable[[], object]
+# It starts what the library needs, and gives a call of 50 ms that any thread may make.
+Prepare = Callable[[contextlib.ExitStack], Call]
+
+_GAP, _FIRST_GAP = "worst gap as judged, ms", "worst gap in the first calls, ms"
+
+
+def _grpcio(stack: contextlib.ExitStack) -> Call:
+    port = _free_port()
+    command = [sys.executable, "-m", "benchmarks.apps.slow_grpc", str(port)]
+    stack.enter_context(_server(command, "Serving"))
+    options = [("grpc.enable_http_proxy", 0)]
+    channel = importlib.import_module("grpc").insecure_channel(f"ipv4:127.0.0.1:{port}", options)
+    echo = channel.unary_unary("/Slow/Echo")
+
+    def call() -> None:
+        assert echo(b"ping") == b"ping"
+
+    return call
+
+
+def _mysqlclient(stack: contextlib.ExitStack) -> Call:
+    folder, port = stack.enter_context(tempfile.TemporaryDirectory()), _free_port()
+    command = ["mariadbd", "--no-defaults", f"--datadir={folder}", f"--socket={folder}/socket"]
+    command += ["--bind-address=127.0.0.1", f"--port={port}", f"--user={getpass.getuser()}"]
+    command += ["--skip-grant-tables", "--skip-innodb", "--default-storage-engine=MEMORY"]
+    command += ["--skip-name-resolve", "--max-connections=600", "--back-log=600"]
+    stack.enter_context(_server(command, "ready for connections"))
+    connect, own = importlib.import_module("MySQLdb").connect, threading.local()
+
+    def call() -> None:
+        if not hasattr(own, "cursor"):
+            own.connection = connect(host="127.0.0.1", port=port)
+            own.cursor = own.connection.cursor()
+        own.cursor.execute("SELECT SLEEP(0.05)")
+        assert own.cursor.fetchone() == (0,)
+
+    return call
+
+
+def _pyzmq(stack: contextlib.ExitStack) -> Call:
+    zmq = importlib.import_module("zmq")
+    context, own = zmq.Context(), threading.local()
+
+    def call() -> None:
+        if not hasattr(own, "socket"):
+            own.socket = context.socket(zmq.PULL)
+        assert own.socket.poll(50) == 0
+
+    return call
+
+
+def _ctypes(stack: contextlib.ExitStack) -> Call:
+    usleep = ctypes.CDLL(None).usleep
+
+    def call() -> None:
+        assert usleep(50_000) == 0
+
+    return call
+
+
+def _beside_a_heartbeat(run: Run, call: Call, count: int, repeats: int) -> Figures:
+    """The workers are running before any calls, as a new thread could go to a spare carrier."""
+    spawn, wait = run.spawner()
+    meeting = threading.Barrier(count + 1)
+    beats = [time.perf_counter()]
+    stop = False
+
+    def beat() -> None:
+        while not stop:
+            time.sleep(0.005)
+            beats.append(time.perf_counter())
+
+    def work() -> None:
+        try:
+            for calls in (1, repeats):
+                meeting.wait()
+                for _ in range(calls):
+                    call()
+                meeting.wait()
+            meeting.wait()  # so that no thread ends while the clock runs
+        except Exception:
+            meeting.abort()
+            raise
+
+    def phase() -> tuple[float, float]:
+        """The seconds that it took, and the worst gap in milliseconds."""
+        time.sleep(0.1)
+        first, began = len(beats) - 1, time.perf_counter()
+        meeting.wait()
+        meeting.wait()
+        seconds = time.perf_counter() - began
+        seen = [*beats[first:], time.perf_counter()]
+        return seconds, 1000 * max(b - a for a, b in zip(seen, seen[1:], strict=False))
+
+    threads = [spawn(beat), *(spawn(work) for _ in range(count))]
+    (_, first_gap), (seconds, gap) = run.call(phase), run.call(phase)
+    meeting.wait()
+    stop = True
+    for thread in threads:
+        wait(thread)
+    # The target is 3 times OS threads' gap or 50 ms, so smaller gaps of theirs count as 50 / 3.
+    allowed = max(gap, 50 / 3) if run.peer == "threads" else gap
+    return {"s": seconds, "worst gap, ms": gap, _GAP: allowed, _FIRST_GAP: first_gap}
+
+
+def _declare_stall(name: str, prepare: Prepare, count: int, repeats: int) -> None:
+    def measure(run: Run) -> Figures:
+        with contextlib.ExitStack() as stack:
+            return _beside_a_heartbeat(
+                run, prepare(stack), run.size(count, 2), run.size(repeats, 1)
+            )
+
+    measure.__name__ = f"{name.lower()}_{count}"
+    targets: list[Ahead | Below] = [Ahead("threads", 1 / 1.5), Ahead("threads", 1 / 3, _GAP)]
+    targets += [Below(250, _FIRST_GAP)] if count == 20 else []
+    title = f"{count} running threads in 50 ms calls of {name}"
+    benchmark(title, PEERS, *targets, rounds=3 if count == 20 else 1)(measure)
+
+
+for _name, _prepare, _repeats_of_500 in [
+    ("grpcio", _grpcio, 5),
+    ("mysqlclient", _mysqlclient, 5),
+    ("pyzmq", _pyzmq, 5),
+    ("ctypes", _ctypes, 5),
+    ("NumPy", lambda stack: c_calls.numpy(), 1),  # one round of these is 25 s of computing
+    ("Pillow", lambda stack: c_calls.pillow(), 1),
+    ("bcrypt", lambda stack: c_calls.bcrypt(), 1),
+]:
+    _declare_stall(_name, _prepare, 20, 3)
+    _declare_stall(_name, _prepare, 500, _repeats_of_500)
+
+
+def _light_beside_heavy(run: Run, library: str) -> Figures:
+    """Ten connections make light requests, and two make heavy ones, all without a pause."""
+    port, seconds = _free_port(), run.size(4, 1)
+    worker = "vthreads.gunicorn.Worker" if run.peer == "vthreads" else run.peer
+    command = [sys.executable, "-m", "gunicorn", "-k", worker, "-b", f"127.0.0.1:{port}"]
+    command += ["--keep-alive", "30", *(["--threads", "16"] if run.peer == "gthread" else [])]
+
+    def wrk(connections: int, heavy_every: int) -> subprocess.Popen[str]:
+        load = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "60s"]
+        load += ["-s", str(SCRIPT), f"http://127.0.0.1:{port}/", str(heavy_every)]
+        return subprocess.Popen(load, stdout=subprocess.PIPE, text=True)
+
+    with _server([*command, "benchmarks.apps.c_views:app"], "Booting", HEAVY_LIBRARY=library):
+        with socket.create_connection(("127.0.0.1", port), 60) as probe:  # until it has booted
+            probe.sendall(b"GET /heavy/0 HTTP/1.0\r\n\r\n")
+            assert b"200 OK" in probe.recv(4096)
+        output = "".join([load.communicate()[0] for load in [wrk(10, 0), wrk(2, 1)]])
+    light = [float(ms) for ms in re.findall(r"^light ([\d.]+)$", output, re.MULTILINE)]
+    assert light and "wrong" not in output and "Socket errors" not in output, output[:1000]
+    return {
+        "p99 ms, light requests": percentile(light, 0.99),
+        "median ms, light requests": median(light),
+        "heavy requests/s": output.count("\nheavy ") / seconds,
+    }
+
+
+def _declare_view(library: str) -> None:
+    def measure(run: Run) -> Figures:
+        return _light_beside_heavy(run, library.lower())
+
+    measure.__name__ = f"gunicorn_{library.lower()}"
+    title = f"gunicorn, light requests beside a {library} view"
+    benchmark(title, ["vthreads", "gthread"], Ahead("gthread", 1 / 2), patch=False, rounds=3)(
+        measure
+    )
+
+
+for _name in ("bcrypt", "Pillow", "pandas"):
+    _declare_view(_name)
+
+_SHORT_CALL = Ahead("threads", 0.6 if sys.version_info < (3, 12) else 0.5)
+
+
+def _additions_a_second(run: Run, count: int) -> Figures:
+    small = importlib.import_module("numpy").ones(4)
+
+    def add() -> None:
+        for _ in range(count):
+            total = small + small
+        assert total[0] == 2
+
+    return {"calls/s": count / run.best(run.call, timed, add)}
+
+
+@benchmark("Adding two small NumPy arrays", PEERS, _SHORT_CALL)
+def short_call(run: Run) -> Figures:
+    return _additions_a_second(run, run.size(100_000, 100))
+
+
+@benchmark("The same beside a computing OS thread", PEERS, _SHORT_CALL, rounds=3)
+def short_call_beside_computation(run: Run) -> Figures:
+    def spin() -> None:
+        while True:
+            pass
+
+    if run.peer == "vthreads":
+        run.library.Thread.of_platform().daemon(True).start(spin)
+    else:
+        threading.Thread(target=spin, daemon=True).start()
+    return _additions_a_second(run, run.size(200_000, 100))
+
+
+@benchmark("Importing NumPy and pandas", PEERS, Ahead("threads", 1 / 1.25))
+def import_time(run: Run) -> Figures:
+    return {"s": timed(importlib.import_module, "pandas")}
+
+
+@benchmark("20,000 live threads that have each used pydantic", ["vthreads"], Below(49), rounds=1)
+def many_users(run: Run) -> Figures:
+    count = run.size(20_000, 100)
+    model = importlib.import_module("pydantic").create_model("Order", number=(int, ...))
+    meeting = threading.Barrier(count + 1)
+
+    def validate(number: int) -> object:
+        order = model(number=str(number))
+        meeting.wait()
+        meeting.wait()
+        return order.number
+
+    threads = [run.library.spawn(validate, number) for number in range(count)]
+    meeting.wait()
+    os_threads = psutil.Process().num_threads()
+    meeting.wait()
+    assert [thread.result() for thread in threads] == list(range(count))
+    return {"OS threads": os_threads}
