@@ -7,7 +7,7 @@ import pytest
 from tests.support import ROOT
 
 LAYERS = {
-    **dict.fromkeys(["_os", "_errors", "_config"], 0),
+    **dict.fromkeys(["_os", "_errors", "_config", "_native"], 0),
     "_core": 1,
     **dict.fromkeys(["_sync", "_io"], 2),
     "_threads": 3,
