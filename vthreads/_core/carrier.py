@@ -29,6 +29,7 @@ from vthreads._core.waiter import Waiter
 from vthreads._core.watches import Watches
 from vthreads._os import native
 from vthreads._os.frames import hold_own, holds
+from vthreads._os.sections import atomic_step
 from vthreads._os.thread_state import ThreadState
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ _IDLE_WORKERS = 256
 errands: dict[int, list[Callable[[], object]]] = {}  # by ident: calls to make when it next mounts
 
 
+@atomic_step
 def _run_errands(task: Task) -> None:
     for errand in errands.pop(task.ident, ()):
         errand()
@@ -74,6 +76,7 @@ class Carrier(Host):
         "yielded",
     )
 
+    @atomic_step
     def __init__(self, pool: "Pool", name: str) -> None:
         self.idle_task = Task(None, None, (), None, True, 0)  # current while the hub runs
         super().__init__(self.idle_task)
@@ -102,6 +105,7 @@ class Carrier(Host):
         self.native_id = get_native_id()  # its own, once it runs
         self.frozen = self.halted = False  # asked to stop, at exit; and has
 
+    @atomic_step
     def rouse(self) -> bool:
         if self.dead:
             return False
@@ -109,6 +113,7 @@ class Carrier(Host):
         self.watches.poller.bell.ring()
         return True
 
+    @atomic_step
     def halt(self) -> NoReturn:
         """Never want the GIL again. During exit that ends an OS thread, which a greenlet's stack
         does not survive."""
@@ -118,6 +123,7 @@ class Carrier(Host):
 
     # On a task's greenlet.
 
+    @atomic_step
     def block(self, waiter: Waiter | None, deadline: float | None) -> None:
         """Unmount the current task until a nudge, or until `deadline`."""
         task = self.task
@@ -150,6 +156,7 @@ class Carrier(Host):
             if errands:
                 _run_errands(task)
 
+    @atomic_step
     def yield_now(self, queue: deque[Task] | None = None) -> None:
         """Let the ready tasks go first; with `yielded` as the queue, every other kind too."""
         task, ready = self.task, self.ready
@@ -226,6 +233,7 @@ class Carrier(Host):
 
     # On the hub.
 
+    @atomic_step
     def run(self) -> None:
         self.hub = self.idle_task.greenlet = getcurrent()
         self.state = ThreadState()
@@ -245,10 +253,12 @@ class Carrier(Host):
             del hosts[ident]
             self.pool.on_end(self)
 
+    @atomic_step
     def _resume(self, task: Task) -> None:
         self.task = task
         task.greenlet.switch()
 
+    @atomic_step
     def _block_hub(self) -> None:
         """Run the others for a turn, from inside a finalizer that has to wait.
 
@@ -266,6 +276,7 @@ class Carrier(Host):
             if sleeping:  # what was interrupted may be about to sleep, on grounds now out of date
                 self.rouse()
 
+    @atomic_step
     def _schedule(self, turns: int | None = None) -> None:
         ready, fresh, preempted = self.ready, self.fresh, self.preempted
         timers, watches, yielded = self.timers, self.watches, self.yielded
@@ -311,6 +322,7 @@ class Carrier(Host):
             ended = monotonic()
             preempted_due = ended + min(max(ended - now, _ROUND), self.pool.settings.time_slice)
 
+    @atomic_step
     def _idle(self, timeout: float | None) -> bool:
         """Steal, or sleep until there is work. Return False to retire."""
         pool, watches = self.pool, self.watches
@@ -328,6 +340,7 @@ class Carrier(Host):
         self.sleeping = False
         return True
 
+    @atomic_step
     def _doze(self, timeout: float | None) -> bool:
         pool = self.pool
         if not self.started:
@@ -342,6 +355,7 @@ class Carrier(Host):
         return True
 
 
+@atomic_step
 def use_context(context: Context) -> None:
     """Make `context` the current virtual thread's, without the C stack that `Context.run` takes."""
     getcurrent().gr_context = context

@@ -18,6 +18,7 @@ from vthreads._core.host import Host, hosts, platform_host
 from vthreads._core.waiter import Waiter
 from vthreads._os import capi, native
 from vthreads._os.native import get_ident
+from vthreads._os.sections import atomic_step
 from vthreads._os.thread_state import ThreadState
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ class Job:
         self.value: Any = None
         self.error: BaseException | None = None
 
+    @atomic_step
     def ship(self, carrier: "Carrier") -> Any:
         # 3.11's subinterpreters share the patched file types, and a switch inside one crashes.
         if capi.current_thread_state() != carrier.state.address:
@@ -94,6 +96,7 @@ class Compensators:
         self.busy = 0  # bounded calls in progress
         self.threads = 0
 
+    @atomic_step
     def submit(self, job: Job) -> bool:
         """Return False if no OS thread can be had, as while Python 3.12 exits."""
         pool = self._pool

@@ -18,6 +18,7 @@ from vthreads._core.task import Task
 from vthreads._os import capi, native
 from vthreads._os.native import get_ident
 from vthreads._os.poller import Bell
+from vthreads._os.sections import atomic_step
 
 if TYPE_CHECKING:
     from vthreads._core.waiter import Waiter
@@ -71,11 +72,13 @@ class Host:
         self._signal = native.Signal()
         self._bell: Bell | None = None
 
+    @atomic_step
     def nudge(self, task: Task) -> None:
         self.ready.append(task)
         if self.sleeping:
             self.rouse()
 
+    @atomic_step
     def rouse(self) -> bool:
         """Return False if no thread is left here to wake."""
         self._signal.send()

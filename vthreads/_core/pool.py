@@ -19,6 +19,7 @@ from vthreads._core.compensation import Compensators
 from vthreads._core.host import Host
 from vthreads._core.task import Task
 from vthreads._os import capi, native
+from vthreads._os.sections import atomic_step
 from vthreads._os.tripwire import Tripwire
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ _LONG_TURN = 0.001
 
 
 class Pool:
+    @atomic_step
     def __init__(self, runtime: "Runtime", settings: _config.PoolSettings) -> None:
         self.runtime = runtime
         self.monitor = runtime.monitor
@@ -45,6 +47,7 @@ class Pool:
         self._names = itertools.count()
         self._idle_since: dict[Carrier, float] = {}
 
+    @atomic_step
     def start(self) -> None:
         try:
             for _ in range(self.settings.parallelism):
@@ -53,6 +56,7 @@ class Pool:
             self.close()
             raise
 
+    @atomic_step
     def close(self) -> None:
         """Take no more tasks. Each carrier ends once its tasks have."""
         self.closed = True
@@ -61,15 +65,18 @@ class Pool:
             carrier.rouse()
         self.compensators.close()
 
+    @atomic_step
     def count(self, event: str, times: int = 1) -> None:
         with self.mutex:
             self.counts[event] += times
 
+    @atomic_step
     def tasks(self) -> list[Task]:
         return tasks_on(self.regular)
 
     # From any thread.
 
+    @atomic_step
     def submit(self, task: Task, host: Host) -> None:
         """Queue an unstarted task. `host` is the caller's."""
         carriers = self.open
@@ -89,11 +96,13 @@ class Pool:
         if (carrier.sleeping or carrier.dead) and not carrier.rouse():
             self._reclaim(carrier)
 
+    @atomic_step
     def _check_room(self) -> None:
         if self.closed:
             raise RuntimeError("can't start new thread: its scheduler is closed")
         self.runtime.check_room()
 
+    @atomic_step
     def _reclaim(self, retired: Carrier) -> None:
         """Move tasks that reached a carrier just as it retired."""
         for task in _drain(retired):
@@ -104,11 +113,13 @@ class Pool:
                 carrier = self.regular[0]
             self._hand(task, carrier)
 
+    @atomic_step
     def _hand(self, task: Task, carrier: Carrier) -> None:
         carrier.fresh.append(task)
         if (carrier.sleeping or carrier.dead) and not carrier.rouse():
             self._reclaim(carrier)
 
+    @atomic_step
     def _carrier_of_its_own(self, task: Task) -> Carrier | None:
         target = pins.target_of(task)
         if target not in self.pinning_targets:
@@ -123,6 +134,7 @@ class Pool:
             # Half of the cap stays free for compensation, and for spares that all threads share.
             return self._add_spare(self.settings.max_carriers // 2)
 
+    @atomic_step
     def _add_spare(self, cap: int) -> Carrier | None:
         if len(self.carriers) + self.compensators.busy >= cap:
             self.warn_of_cap()
@@ -133,6 +145,7 @@ class Pool:
             notices.once("spare", f"vthreads could not start a spare carrier: {error}")
             return None
 
+    @atomic_step
     def _add_carrier(self, kind: str) -> Carrier:
         carrier = Carrier(self, f"{kind}-{next(self._names)}")
         if kind == "spare" and self.regular:
@@ -142,6 +155,7 @@ class Pool:
             self.carriers += (carrier,)
         return carrier
 
+    @atomic_step
     def warn_of_cap(self) -> None:
         notices.once(
             ("cap", self.settings.max_carriers),
@@ -151,11 +165,13 @@ class Pool:
 
     # From a carrier.
 
+    @atomic_step
     def on_start(self, carrier: Carrier) -> None:
         carrier.tripwire = Tripwire(carrier.state, partial(preemption.on_trip, carrier))
         with self.mutex:  # by now `carriers` lists it, so the monitor will stay awake for it
             self.monitor.wake()
 
+    @atomic_step
     def on_end(self, carrier: Carrier) -> None:
         with self.mutex:
             self.carriers = tuple(other for other in self.carriers if other is not carrier)
@@ -164,6 +180,7 @@ class Pool:
         if not self.carriers:
             self.runtime.forget(self)
 
+    @atomic_step
     def steal(self, thief: Carrier) -> bool:
         """Take the newer half of the longest queue of unstarted tasks."""
         carriers = self.open
@@ -182,6 +199,7 @@ class Pool:
             self.count("steals", len(loot))
         return bool(loot)
 
+    @atomic_step
     def patience(self, carrier: Carrier) -> float | None:
         """How much longer a carrier without tasks should wait for some; None is for ever."""
         if self.closed:
@@ -196,11 +214,13 @@ class Pool:
                 return max(self.settings.keep_alive, 0.1)
             return left
 
+    @atomic_step
     def end_forked_process(self, task: Task) -> NoReturn:
         self.runtime.end_forked_process(task)
 
     # From the monitor.
 
+    @atomic_step
     def rebalance(self) -> None:
         """Keep unstarted tasks away from pinned carriers, and wake idle ones to steal."""
         pinned = [carrier for carrier in self.carriers if carrier.pinned]
@@ -215,9 +235,11 @@ class Pool:
                 if carrier.sleeping:
                     carrier.rouse()
 
+    @atomic_step
     def _next_open(self) -> Carrier:
         return self.open[next(self._turn) % len(self.open)]
 
+    @atomic_step
     def _replace_pinned(self) -> None:
         with self.mutex:
             usable = [c for c in self.regular if not c.pinned]
@@ -229,6 +251,7 @@ class Pool:
             self.open = tuple(usable[: self.settings.parallelism]) or self.regular
 
 
+@atomic_step
 def tasks_on(carriers: Iterable[Carrier]) -> list[Task]:
     """At one instant. One roster at a time could miss both a parent that ends and its child."""
     rosters = itertools.chain.from_iterable([carrier.roster.values() for carrier in carriers])
@@ -236,10 +259,12 @@ def tasks_on(carriers: Iterable[Carrier]) -> list[Task]:
         return list(rosters)
 
 
+@atomic_step
 def _unused(carrier: Carrier) -> bool:
     return carrier.sleeping and not (carrier.started or carrier.fresh or carrier.dead)
 
 
+@atomic_step
 def _drain(carrier: Carrier) -> list[Task]:
     tasks = []
     with contextlib.suppress(IndexError):

@@ -11,15 +11,12 @@ from vthreads._core.host import hosts
 from vthreads._core.task import NO_PREEMPTION
 from vthreads._os.native import get_ident
 from vthreads._os.patching import original
+from vthreads._os.sections import is_marked
 
 if TYPE_CHECKING:
     from vthreads._core.carrier import Carrier
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-# Code that keeps invariants by not being switched out, even while it calls something else.
-_ATOMIC = tuple(PACKAGE + layer + os.sep for layer in ("_os", "_core", "_sync"))
-# Code that is switched out only while it calls something else.
-_BRIEF = _ATOMIC + tuple(PACKAGE + layer + os.sep for layer in ("_io", "_threads", "_patch"))
 _import_lock_held = original(_imp.lock_held)
 
 # Until then, a task switched out with a C lock in hand would block the carrier for good.
@@ -27,7 +24,7 @@ locks_are_virtual = False
 
 
 def on_trip(carrier: "Carrier", frame: FrameType) -> bool:
-    if frame.f_code.co_filename.startswith(_BRIEF):
+    if is_marked(frame.f_code):
         return False
     carrier.tripwire.disarm()
     if carrier.frozen:
@@ -60,10 +57,12 @@ def _can_switch_at(top: FrameType, carrier: "Carrier") -> bool:
     frame: FrameType | None = top
     while frame is not None:
         code = frame.f_code
-        if code.co_filename.startswith(PACKAGE):
-            if code.co_filename.startswith(_ATOMIC) and code.co_name not in ("_work", "blocking"):
-                return False
-        elif not locks_are_virtual and _may_hold_lock(frame):
+        if is_marked(code):
+            return False
+        is_ours = code.co_filename.startswith(PACKAGE)
+        if not (locks_are_virtual or is_ours) and _may_hold_lock(
+            frame
+        ):
             return False
         frame = frame.f_back
     return True

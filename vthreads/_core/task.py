@@ -10,6 +10,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from vthreads._os.sections import atomic_step
+
 if TYPE_CHECKING:
     from vthreads._core.alarms import Alarm
     from vthreads._core.waiter import Waiter
@@ -40,6 +42,7 @@ class Task:
     greenlet: Any
     since: float  # on any task: when it last unmounted or blocked
 
+    @atomic_step
     def __init__(
         self,
         thread: Any,
@@ -65,19 +68,23 @@ class Task:
         self.masks = 0  # counts SHIELD and NO_PREEMPTION blocks
 
     @property
+    @atomic_step
     def virtual(self) -> bool:
         return hasattr(self, "roster")
 
+    @atomic_step
     def nudge(self) -> None:
         """From any thread: make the task look again at why it waits."""
         waiter = self.waiter
         if waiter is not None:
             waiter.host.nudge(self)
 
+    @atomic_step
     def interrupt(self, error: object = True) -> None:
         self.interrupted = error
         self.nudge()
 
+    @atomic_step
     def finish(self) -> None:
         self.done = True
         while self.joiners:

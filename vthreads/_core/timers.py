@@ -9,6 +9,7 @@ from heapq import heapify, heappop, heappush
 
 from vthreads._core.task import Task
 from vthreads._core.waiter import Waiter
+from vthreads._os.sections import atomic_step
 
 _SMALLEST_SWEEP = 1024
 
@@ -16,10 +17,12 @@ _SMALLEST_SWEEP = 1024
 class Timers:
     __slots__ = ("_sweep_at", "heap")
 
+    @atomic_step
     def __init__(self) -> None:
         self.heap: list[tuple[float, Waiter]] = []
         self._sweep_at = _SMALLEST_SWEEP
 
+    @atomic_step
     def add(self, deadline: float, waiter: Waiter) -> None:
         heap = self.heap
         if len(heap) >= self._sweep_at:
@@ -28,6 +31,7 @@ class Timers:
             self._sweep_at = 2 * len(heap) + _SMALLEST_SWEEP
         heappush(heap, (deadline, waiter))
 
+    @atomic_step
     def fire(self, now: float, ready: deque[Task]) -> float | None:
         """Make ready each task whose time has come. Return the next deadline."""
         heap = self.heap

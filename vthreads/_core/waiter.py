@@ -14,6 +14,7 @@ from typing import Any
 from vthreads._core.host import Host
 from vthreads._core.task import SHIELDS, Task
 from vthreads._errors import Interrupted
+from vthreads._os.sections import atomic_step
 
 
 class Waiter:
@@ -23,12 +24,14 @@ class Waiter:
     since: float  # set if this is one of a series that a dump should show as a single wait
     files: Any = None  # see `FileWaiter`
 
+    @atomic_step
     def __init__(self, host: Host, on: object) -> None:
         self.host = host
         self.ticket = [host.task]
         self.on = on  # what a dump shows: a lock, a thread, or a few words
         self.value: Any = None
 
+    @atomic_step
     def wake(self, value: Any = True) -> bool:
         """End the wait with `value`, which is not None. Return False if it had ended already."""
         try:
@@ -44,11 +47,13 @@ class Waiter:
             host.rouse()
         return True
 
+    @atomic_step
     def release(self) -> None:
         """Wake, as `threading.Condition.notify` does it; on an error that tries the next waiter."""
         if not self.wake():
             raise RuntimeError("this wait has ended")
 
+    @atomic_step
     def cancel(self) -> bool:
         """For the owner: withdraw. Return False if a waker came first."""
         try:
@@ -57,6 +62,7 @@ class Waiter:
             return False
         return True
 
+    @atomic_step
     def wait(self, deadline: float | None = None) -> Any:
         """Return the waker's value, or None at `deadline`; or raise `Interrupted`.
 
@@ -91,6 +97,7 @@ class Waiter:
             if outer is not None:
                 outer.host.nudge(task)  # this wait may have used up a nudge meant for that one
 
+    @atomic_step
     def _heed(self, task: Task, limit: float | None) -> float | None:
         """Deliver an interrupt or alarm that is due. Return when to look again."""
         if task.interrupted and not task.masks & SHIELDS and self.cancel():
@@ -105,6 +112,7 @@ class Waiter:
                     limit = due
         return limit
 
+    @atomic_step
     def __lt__(self, other: object) -> bool:
         """Breaks ties in the timer heap."""
         return False

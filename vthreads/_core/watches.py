@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from vthreads._core.waiter import FileWaiter
 from vthreads._os import poller
 from vthreads._os.poller import FAILED
+from vthreads._os.sections import atomic_step
 
 _CROWD = 4  # how many waiters one report wakes
 
@@ -16,10 +17,12 @@ _CROWD = 4  # how many waiters one report wakes
 class Watches:
     __slots__ = ("poller", "table")
 
+    @atomic_step
     def __init__(self) -> None:
         self.poller = poller.new_poller()
         self.table: dict[int, list[tuple[int, FileWaiter]]] = {}  # events and waiter, by descriptor
 
+    @atomic_step
     def add(self, fd: int, events: int, waiter: FileWaiter) -> None:
         watching = self.table.get(fd)
         if watching is None:
@@ -31,6 +34,7 @@ class Watches:
                     events |= wanted
         self.poller.arm(fd, events)
 
+    @atomic_step
     def remove(self, fd: int, events: int, waiter: FileWaiter) -> None:
         watching = self.table[fd]
         if len(watching) == 1:
@@ -38,6 +42,7 @@ class Watches:
         else:
             watching.remove((events, waiter))
 
+    @atomic_step
     def deliver(self, reports: Sequence[tuple[int, int]]) -> None:
         """Wake the waiters whose descriptors the poller has reported."""
         table = self.table
@@ -58,6 +63,7 @@ class Watches:
             if still_wanted:
                 self._rearm(fd, still_wanted)
 
+    @atomic_step
     def _rearm(self, fd: int, events: int) -> None:
         try:
             self.poller.arm(fd, events)

@@ -23,6 +23,7 @@ from vthreads._os import native
 from vthreads._os.native import get_ident
 from vthreads._os.patching import original
 from vthreads._os.poller import READ, WRITE
+from vthreads._os.sections import atomic_step
 from vthreads._os.twin import Twin
 from vthreads._sync.lock import Lock
 from vthreads._sync.waits import poll_until
@@ -40,6 +41,7 @@ private_listeners: dict[int, dict[int, Host]] = {}
 _shared_turns: weakref.WeakValueDictionary[tuple[int, int], Lock] = weakref.WeakValueDictionary()
 
 
+@atomic_step
 def _begin(sock: Any, address: Any) -> int:
     fd = fileno(sock)
     if timeout_in_c(sock) is not None:
@@ -150,6 +152,7 @@ def accept(sock: Any, /) -> Any:
             native.close(own)
 
 
+@atomic_step
 def _accept_in_turn(twin: Any, sock: Any, turn: dict[int, Host], host: Host) -> Any:
     """Return None if the listener has been shared meanwhile."""
     if fileno(twin) not in private_listeners and fileno(twin) == fileno(sock):

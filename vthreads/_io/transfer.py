@@ -23,7 +23,7 @@ from vthreads._io.socket_call import Attempt, call, repeat, require_ready
 from vthreads._io.socket_modes import fileno, timeout_in_c, timeout_of
 from vthreads._os.native import get_ident
 from vthreads._os.poller import READ, WRITE
-from vthreads._os.twin import Twin, borrow, family_of, give_back, type_of
+from vthreads._os.twin import borrow, family_of, give_back, type_of
 from vthreads._sync.waits import poll_until
 
 _NO_FLAGS = 0  # compared by identity, which leaves 0.0 and the like to be refused

@@ -11,3 +11,5 @@ if getattr(sys.modules.get("gevent.monkey"), "saved", None) or getattr(
     sys.modules.get("eventlet.patcher"), "already_patched", None
 ):
     raise ImportError("gevent or eventlet has patched this process; remove that to use vthreads.")
+
+from vthreads._os import layout  # noqa: F401 (It refuses an unchecked Python.)

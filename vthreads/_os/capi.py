@@ -42,6 +42,8 @@ _from_memory = function(
 incref = function("Py_IncRef", None, _OBJECT)
 decref = function("Py_DecRef", None, _POINTER)
 new_reference = function("Py_NewRef", _OBJECT, _POINTER)
+enter_tracing = function("PyThreadState_EnterTracing", None, _POINTER)
+leave_tracing = function("PyThreadState_LeaveTracing", None, _POINTER)
 current_thread_state = function("PyThreadState_Get", _POINTER)
 
 

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from vthreads._os.patching import original
+from vthreads._os.sections import atomic_step
 
 get_ident = original(_thread.get_ident)
 start_thread = original(_thread.start_new_thread)
@@ -49,9 +50,11 @@ class Mutex:
     def __init__(self) -> None:
         self._lock = RLockType()
 
+    @atomic_step
     def __enter__(self) -> None:
         rlock_acquire(self._lock)
 
+    @atomic_step
     def __exit__(self, *exc_info: object) -> None:
         rlock_release(self._lock)
 
@@ -79,6 +82,7 @@ class Signal:
             return False
         return True
 
+    @atomic_step
     def send(self) -> None:
         if self._queue.empty():
             _queue_put(self._queue, None)

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from vthreads._os import native
+from vthreads._os.sections import atomic_step
 
 READ, WRITE, URGENT = select.POLLIN, select.POLLOUT, select.POLLPRI
 FAILED = select.POLLERR | select.POLLHUP | select.POLLNVAL
@@ -36,6 +37,7 @@ class Bell:
             os.set_blocking(self.fd, False)
             os.set_blocking(self._write_end, False)
 
+    @atomic_step
     def ring(self) -> None:
         try:  # noqa: SIM105 (`suppress` would double the cost of a wake-up)
             native.write(self._write_end, _RING)
@@ -61,6 +63,7 @@ class _Mute(Bell):
     def __init__(self) -> None:
         self.fd = self._write_end = -1
 
+    @atomic_step
     def ring(self) -> None:
         pass
 

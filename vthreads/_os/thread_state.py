@@ -17,6 +17,7 @@ import sys
 from typing import Any, NamedTuple
 
 from vthreads._os import capi
+from vthreads._os.sections import atomic_step
 
 _SEARCHED_WORDS = 64
 _enter_tracing = capi.function("PyThreadState_EnterTracing", None, ctypes.c_void_p)
@@ -35,20 +36,24 @@ class Layout(NamedTuple):
     generator_hooks: tuple[int, int]
 
     @property
+    @atomic_step
     def hooks(self) -> tuple[int, ...]:
         first = self.profile_function  # then the trace function, and an object for each
         return (first, first + 1, first + 2, first + 3, *self.generator_hooks)
 
 
 @functools.cache
+@atomic_step
 def layout() -> Layout:
     """Find the fields. Call it first on a new OS thread, whose state it leaves used."""
     address = capi.current_thread_state()
     words = capi.words(address, _SEARCHED_WORDS)
 
+    @atomic_step
     def find(*values: int) -> int:
         return next(index for index, word in enumerate(words) if word in values)
 
+    @atomic_step
     def marker(*args: object) -> None:
         pass
 
@@ -77,6 +82,7 @@ def layout() -> Layout:
     return Layout(tracing, profile_object - 2, profile_object - 1, tuple(data), hooks)
 
 
+@atomic_step
 def hide_from_tools() -> None:
     """Keep the calling OS thread's events from profilers, which from 3.12 see every thread's."""
     _enter_tracing(capi.current_thread_state())
@@ -89,6 +95,7 @@ _BLANK = (0, 0, 0)
 class ThreadState:
     """The calling OS thread's state. Only that thread may use this object."""
 
+    @atomic_step
     def __init__(self) -> None:
         self.address: int = capi.current_thread_state()
         self.layout = fields = layout()
@@ -107,9 +114,11 @@ class ThreadState:
         self.tripwire = -1
         self.displaced = 0
 
+    @atomic_step
     def _mark(self, index: int) -> Any:
         return ctypes.c_void_p.from_address(self.address + index * capi.WORD)
 
+    @atomic_step
     def _swap_data(self, new: tuple[int, int, int]) -> tuple[int, int, int]:
         # No call or loop, where a finalizer could run and find a key without its sentinel.
         words, local = self.words, self._local
@@ -117,11 +126,13 @@ class ThreadState:
         words[self._dict], local[0], local[1] = new
         return old
 
+    @atomic_step
     def take(self) -> Saved:
         """Blank the state and return what it held. Each result must be `put` exactly once."""
         hooks = self._take_hooks() if any(self._hooked) else None
         return self._swap_data(_BLANK), hooks
 
+    @atomic_step
     def put(self, saved: Saved) -> None:
         data, hooks = saved
         if (strays := self._swap_data(data)) != _BLANK:
@@ -129,6 +140,7 @@ class ThreadState:
         if hooks is not None:
             self._put_hooks(*hooks)
 
+    @atomic_step
     def _take_hooks(self) -> tuple[list[int], int, Any, Any]:
         loop = task = None
         asyncio = sys.modules.get("_asyncio")
@@ -147,6 +159,7 @@ class ThreadState:
             _leave_tracing(self.address)
         return pointers, depth, loop, task
 
+    @atomic_step
     def _put_hooks(self, pointers: list[int], depth: int, loop: Any, task: Any) -> None:
         if loop is not None:
             asyncio = sys.modules["_asyncio"]
@@ -160,6 +173,7 @@ class ThreadState:
             _enter_tracing(self.address)
             _leave_tracing(self.address)
 
+    @atomic_step
     def clear(self) -> None:
         """Release what an ending thread leaves behind. This runs its locals' finalizers."""
         if any(self._hooked):
@@ -170,6 +184,7 @@ class ThreadState:
             _release(data)
 
 
+@atomic_step
 def _release(pointers: tuple[int, ...]) -> None:
     for pointer in filter(None, reversed(pointers)):
         capi.decref(pointer)

@@ -5,7 +5,7 @@ from typing import Any
 
 from vthreads import _config
 from vthreads._core import preemption
-from vthreads._os import native, patching
+from vthreads._os import native, patching, signals
 from vthreads._patch import files as files_area
 from vthreads._patch import (
     imports,
@@ -14,7 +14,6 @@ from vthreads._patch import (
     locks,
     network,
     queues,
-    signals,
     simple_queue,
     waiting,
 )

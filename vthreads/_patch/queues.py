@@ -13,13 +13,16 @@ from vthreads._core.host import hosts
 from vthreads._core.waiter import Waiter
 from vthreads._os.native import get_ident
 from vthreads._os.patching import wrap
+from vthreads._os.sections import atomic_step
 from vthreads._sync.lock import Lock
 
 _CAN_SHUT_DOWN = hasattr(queue, "ShutDown")
 _Condition: Any = threading.Condition
 
 
+@atomic_step
 def _put(general: Callable[..., None]) -> Callable[..., None]:
+    @atomic_step
     def put(self: Any, item: Any, block: bool = True, timeout: float | None = None) -> None:
         not_empty = self.not_empty
         if type(not_empty) is _Condition and type(mutex := not_empty._lock) is Lock:
@@ -45,7 +48,9 @@ def _put(general: Callable[..., None]) -> Callable[..., None]:
     return put
 
 
+@atomic_step
 def _get(general: Callable[..., Any]) -> Callable[..., Any]:
+    @atomic_step
     def get(self: Any, block: bool = True, timeout: float | None = None) -> Any:
         not_empty: Any = self.not_empty
         if (
@@ -83,6 +88,7 @@ def _get(general: Callable[..., Any]) -> Callable[..., Any]:
     return get
 
 
+@atomic_step
 def _withdraw(condition: Any, waiter: Waiter) -> None:
     condition._lock._acquire_shielded()
     try:
@@ -92,6 +98,7 @@ def _withdraw(condition: Any, waiter: Waiter) -> None:
         condition._lock.release()
 
 
+@atomic_step
 def install() -> None:
     wrap(queue.Queue, "put", _put)
     wrap(queue.Queue, "get", _get)

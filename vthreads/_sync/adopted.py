@@ -13,6 +13,7 @@ from typing import Any
 from vthreads._core.host import hosts
 from vthreads._os import capi, native
 from vthreads._os.native import get_ident, lock_acquire, lock_release
+from vthreads._os.sections import atomic_step
 from vthreads._sync.lock import HOLDER, RECHECK, Mutex, RLock, deadline_of
 from vthreads._sync.wait_queue import SideTable
 
@@ -26,23 +27,28 @@ class _AdoptedLock(Mutex):
 
     __slots__ = ("_lock",)
 
+    @atomic_step
     def __init__(self, lock: Any) -> None:
         super().__init__()
         self._lock = weakref.ref(lock)
 
+    @atomic_step
     def _take(self, token: object) -> bool:
         if not lock_acquire(self._lock(), False):
             return False
         self._state[HOLDER] = token
         return True
 
+    @atomic_step
     def _is_taken(self) -> bool:
         return bool(self._lock().locked())  # type: ignore[union-attr]
 
+    @atomic_step
     def _drop(self) -> None:
         self._state.pop(HOLDER, None)
         lock_release(self._lock())
 
+    @atomic_step
     def _recheck(self) -> float:
         return RECHECK * max(len(self._waiters or ()), 0.2)
 
@@ -53,11 +59,13 @@ class _AdoptedRLock(RLock):
     __slots__ = ("_lock", "_taken_on")
     _recheck: Any = _AdoptedLock._recheck
 
+    @atomic_step
     def __init__(self, lock: Any) -> None:
         super().__init__()
         self._lock = weakref.ref(lock)
         self._taken_on = 0  # the OS thread that is taking or has taken the C lock for this object
 
+    @atomic_step
     def _take(self, token: object) -> bool:
         if not super()._take(token):
             return False
@@ -69,9 +77,11 @@ class _AdoptedRLock(RLock):
         super()._drop()
         return False
 
+    @atomic_step
     def _is_taken(self) -> bool:
         return super()._is_taken() or native.RLockType.__repr__(self._lock()).startswith("<locked")
 
+    @atomic_step
     def _drop(self) -> None:
         # Only its owner may release the C lock, and it may have been taken on another OS thread.
         capi.words(id(self._lock()) + capi.HEADER, 2)[1] = get_ident()
@@ -84,6 +94,7 @@ _locks: SideTable[_AdoptedLock] = SideTable()
 _rlocks: SideTable[_AdoptedRLock] = SideTable()
 
 
+@atomic_step
 def acquire(lock: Any, /, blocking: bool = True, timeout: float = -1) -> bool:
     deadline = None if blocking is True and timeout == -1 else deadline_of(blocking, timeout)
     if lock_acquire(lock, False):
@@ -93,6 +104,7 @@ def acquire(lock: Any, /, blocking: bool = True, timeout: float = -1) -> bool:
     )
 
 
+@atomic_step
 def release(lock: Any, /, *exc_info: object) -> None:
     adopted = _locks.get(id(lock))
     if adopted is not None:
@@ -103,16 +115,19 @@ def release(lock: Any, /, *exc_info: object) -> None:
         adopted._wake_next()
 
 
+@atomic_step
 def _adopt(lock: Any) -> _AdoptedRLock:
     return _rlocks.get(id(lock)) or _rlocks.ensure(lock, lambda: _AdoptedRLock(lock))
 
 
+@atomic_step
 def _held_natively(lock: Any, adopted: _AdoptedRLock) -> bool:
     """Whether the caller took the lock before patching, and so must go on in C."""
     ident = get_ident()
     return adopted._taken_on != ident and _native_is_owned(lock) and not hosts[ident].switches
 
 
+@atomic_step
 def acquire_reentrant(lock: Any, /, blocking: bool = True, timeout: float = -1) -> bool:
     deadline = None if blocking is True and timeout == -1 else deadline_of(blocking, timeout)
     adopted = _adopt(lock)
@@ -126,6 +141,7 @@ def acquire_reentrant(lock: Any, /, blocking: bool = True, timeout: float = -1) 
     return deadline != 0 and adopted._acquire_slowly(deadline)
 
 
+@atomic_step
 def release_reentrant(lock: Any, /, *exc_info: object) -> None:
     adopted = _adopt(lock)
     if adopted._is_owned():
@@ -140,11 +156,13 @@ def release_reentrant(lock: Any, /, *exc_info: object) -> None:
     adopted._wake_next()
 
 
+@atomic_step
 def is_owned(lock: Any, /) -> bool:
     adopted = _adopt(lock)
     return adopted._is_owned() or _held_natively(lock, adopted)
 
 
+@atomic_step
 def recursion_count(lock: Any, /) -> int:
     adopted = _adopt(lock)
     if _held_natively(lock, adopted):
@@ -152,6 +170,7 @@ def recursion_count(lock: Any, /) -> int:
     return adopted._recursion_count()
 
 
+@atomic_step
 def release_save(lock: Any, /) -> Any:
     adopted = _adopt(lock)
     if adopted._is_owned():
@@ -161,10 +180,12 @@ def release_save(lock: Any, /) -> Any:
     return saved
 
 
+@atomic_step
 def acquire_restore(lock: Any, saved: tuple[int, int], /) -> None:
     _adopt(lock)._acquire_restore(saved)
 
 
+@atomic_step
 def reinit_reentrant(lock: Any, /) -> None:
     _rlocks.pop(id(lock), None)
     _native_reinit(lock)

@@ -12,9 +12,11 @@ from vthreads._core.alarms import Shield
 from vthreads._core.host import hosts
 from vthreads._core.waiter import Waiter
 from vthreads._os.native import get_ident
+from vthreads._os.sections import atomic_step
 from vthreads._sync.lock import Lock, RLock, deadline_of
 
 
+@atomic_step
 def wait(self: Any, timeout: float | None = None) -> bool:
     if not self._is_owned():
         raise RuntimeError("cannot wait on un-acquired lock")
@@ -41,6 +43,7 @@ def wait(self: Any, timeout: float | None = None) -> bool:
 class Condition(threading.Condition):
     """A condition that parks whether or not the stdlib is patched."""
 
+    @atomic_step
     def __init__(self, lock: Lock | RLock | None = None) -> None:
         super().__init__(lock or RLock())  # type: ignore[arg-type]
 

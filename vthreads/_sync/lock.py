@@ -17,6 +17,7 @@ from vthreads._core.waiter import Waiter
 from vthreads._errors import Interrupted
 from vthreads._os import native
 from vthreads._os.native import get_ident
+from vthreads._os.sections import atomic_step
 from vthreads._sync.wait_queue import WaitQueue
 
 HOLDER, QUEUE = 0, 1  # keys of the state; the holder is an ident, or a waiter that was handed it
@@ -31,6 +32,7 @@ _HANDED = "handed"  # what a waiter is woken with if the lock has been taken for
 class _Owed(Waiter):
     __slots__ = ("ident",)
 
+    @atomic_step
     def offer(self, lock: "Mutex") -> bool:
         """As `wake`; but take the lock for this waiter once it can no longer leave."""
         try:
@@ -45,6 +47,7 @@ class _Owed(Waiter):
         return True
 
 
+@atomic_step
 def deadline_of(blocking: Any, timeout: Any) -> float | None:
     """Check `acquire`'s arguments as the stdlib does."""
     if not (blocking is True and type(timeout) is float and 0 <= timeout < 1e9):
@@ -57,6 +60,7 @@ def deadline_of(blocking: Any, timeout: Any) -> float | None:
 class _AlsoNative(type):
     """Keeps `isinstance(lock, threading.Lock)` true of a lock from before patching."""
 
+    @atomic_step
     def __instancecheck__(cls, instance: object) -> bool:
         return super().__instancecheck__(instance) or type(instance) is vars(cls).get("_native")
 
@@ -66,40 +70,51 @@ class Mutex(metaclass=_AlsoNative):
 
     __slots__ = ("__weakref__", "_state", "_waiters")
 
+    @atomic_step
     def __init__(self) -> None:
         self._state: dict[int, Any] = {}
         self._waiters: WaitQueue | None = None
 
+    @atomic_step
     def _at_fork_reinit(self) -> None:
         self._state.clear()
         self._waiters = None
 
+    @atomic_step
     def __reduce_ex__(self, protocol: object) -> Any:
         raise TypeError(f"cannot pickle '_thread.{type(self).__name__}' object")
 
+    @atomic_step
     def locked(self) -> bool:
         return HOLDER in self._state
 
+    @atomic_step
     def _holder(self) -> int | None:
         """The ident of the thread that took the lock."""
         holder = self._state.get(HOLDER)
         return holder.ident if type(holder) is _Owed else holder
 
+    @atomic_step
     def _take(self, token: object) -> bool:
         return HOLDER not in self._state and self._state.setdefault(HOLDER, token) is token
 
+    @atomic_step
     def _is_taken(self) -> bool:
         return HOLDER in self._state
 
+    @atomic_step
     def _accept(self, ident: int) -> None:
         """After a hand-over. Any thread may have released a plain lock since, so leave it be."""
 
+    @atomic_step
     def _drop(self) -> None:
         del self._state[HOLDER]
 
+    @atomic_step
     def _recheck(self) -> float | None:
         return None
 
+    @atomic_step
     def _wake_next(self) -> None:
         """After a release."""
         waiters = self._waiters
@@ -111,6 +126,7 @@ class Mutex(metaclass=_AlsoNative):
             if waiter.offer(self) if type(waiter) is _Owed else waiter.wake():
                 return
 
+    @atomic_step
     def _acquire_slowly(self, deadline: float | None) -> bool:
         try:
             return self._contend(deadline)
@@ -121,6 +137,7 @@ class Mutex(metaclass=_AlsoNative):
             postpone(interrupt)
             return True
 
+    @atomic_step
     def _contend_briefly(self) -> bool:
         last_chance = monotonic() + _LONGEST_GRACE
         with Shield():
@@ -132,6 +149,7 @@ class Mutex(metaclass=_AlsoNative):
                     return False  # the holder is not just waiting for its turn to run
         return True
 
+    @atomic_step
     def _contend(self, deadline: float | None) -> bool:
         host = hosts[get_ident()]
         ident, outer = host.task.ident, host.task.waiter
@@ -172,6 +190,7 @@ class Mutex(metaclass=_AlsoNative):
                 kind = _Owed if monotonic() - began > _PATIENCE else Waiter
         return self._take(ident)
 
+    @atomic_step
     def _abandon(self, waiter: Waiter) -> None:
         """Pass on a wake-up that an exception, such as Ctrl-C, has made useless."""
         if not waiter.cancel() and waiter.value is not None:
@@ -179,6 +198,7 @@ class Mutex(metaclass=_AlsoNative):
                 self._drop()
             self._wake_next()
 
+    @atomic_step
     def _acquire_shielded(self) -> None:
         if not self._take(hosts[get_ident()].task.ident):
             with Shield():
@@ -190,9 +210,11 @@ class Lock(Mutex):
     __slots__ = ()
     _native = native.LockType
 
+    @atomic_step
     def __init_subclass__(cls) -> None:
         raise TypeError("type '_thread.lock' is not an acceptable base type")
 
+    @atomic_step
     def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
         deadline = None
         if timeout != -1 or blocking is not True:
@@ -204,12 +226,14 @@ class Lock(Mutex):
             return True
         return deadline != 0 and self._acquire_slowly(deadline)
 
+    @atomic_step
     def __enter__(self) -> bool:
         state, ident = self._state, hosts[get_ident()].task.ident
         if 0 not in state and state.setdefault(0, ident) is ident:
             return True
         return self._acquire_slowly(None)
 
+    @atomic_step
     def release(self) -> None:
         try:
             del self._state[0]
@@ -218,6 +242,7 @@ class Lock(Mutex):
         if self._waiters:
             self._wake_next()
 
+    @atomic_step
     def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
         try:
             del self._state[0]
@@ -233,9 +258,11 @@ class Lock(Mutex):
     _is_owned = Mutex.locked
     _release_save = release
 
+    @atomic_step
     def _acquire_restore(self, saved: None) -> None:
         self._acquire_shielded()
 
+    @atomic_step
     def __repr__(self) -> str:
         return f"<{'locked' if self.locked() else 'unlocked'} _thread.lock object at {id(self):#x}>"
 
@@ -245,21 +272,26 @@ class RLock(Mutex):
     __slots__ = ("_depth",)
     _native = native.RLockType
 
+    @atomic_step
     def __init__(self, *ignored: object, **also_ignored: object) -> None:  # as in C
         self._state = {}
         self._waiters = None
         self._depth = 0  # acquisitions beyond the first; the holder's
 
+    @atomic_step
     def __init_subclass__(cls) -> None:
         cls.__new__ = staticmethod(_ready_made) if cls.__new__ is object.__new__ else cls.__new__  # type: ignore[assignment]
 
+    @atomic_step
     def _accept(self, ident: int) -> None:
         self._state[HOLDER] = ident
 
+    @atomic_step
     def _at_fork_reinit(self) -> None:
         super()._at_fork_reinit()
         self._depth = 0
 
+    @atomic_step
     def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
         deadline = None
         if timeout != -1 or blocking is not True:
@@ -275,6 +307,7 @@ class RLock(Mutex):
 
     __enter__ = acquire
 
+    @atomic_step
     def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
         if self._state.get(0) != hosts[get_ident()].task.ident:
             raise RuntimeError("cannot release un-acquired lock")
@@ -285,17 +318,21 @@ class RLock(Mutex):
             if self._waiters:
                 self._wake_next()
 
+    @atomic_step
     def release(self) -> None:
         RLock.__exit__(self)
 
+    @atomic_step
     def _recursion_count(self) -> int:
         return self._depth + 1 if self._is_owned() else 0
 
     # What `threading.Condition` looks for.
 
+    @atomic_step
     def _is_owned(self) -> bool:
         return bool(self._state.get(HOLDER) == hosts[get_ident()].task.ident)
 
+    @atomic_step
     def _release_save(self) -> tuple[int, int]:
         if HOLDER not in self._state:
             raise RuntimeError("cannot release un-acquired lock")
@@ -305,10 +342,12 @@ class RLock(Mutex):
         self._wake_next()
         return saved
 
+    @atomic_step
     def _acquire_restore(self, saved: tuple[int, int]) -> None:
         self._acquire_shielded()
         self._depth = saved[0] - 1
 
+    @atomic_step
     def __repr__(self) -> str:
         count = self._depth + 1 if HOLDER in self._state else 0
         return (
@@ -317,6 +356,7 @@ class RLock(Mutex):
         )
 
 
+@atomic_step
 def _ready_made(cls: type[RLock], /, *args: object, **kwargs: object) -> RLock:
     """A subclass of the C type need not call its `__init__`."""
     lock = object.__new__(cls)
