@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from vthreads._core.host import hosts
 from vthreads._core.task import NO_PREEMPTION
+from vthreads._os import c_stack
 from vthreads._os.native import get_ident
 from vthreads._os.patching import original
 from vthreads._os.sections import is_marked
@@ -39,6 +40,7 @@ def on_trip(carrier: "Carrier", frame: FrameType) -> bool:
         and hosts.get(get_ident()) is carrier
         and not _import_lock_held()
         and _can_switch_at(frame, carrier)
+        and c_stack.is_safe_to_switch()
     ):
         if overrun:
             carrier.pool.count("preemptions")
