@@ -14,6 +14,7 @@ import sys
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from opcode import opmap
 from types import FrameType
 
 from vthreads._os import capi
@@ -29,6 +30,7 @@ _add_pending_call = capi.function(
 _IS_TRUE = capi.address_of(ctypes.pythonapi["PyObject_IsTrue"])
 _sigaction = ctypes.CDLL(None)["sigaction"]
 _getframe = original(sys._getframe)
+_MOST_JUMPS_PASSED = 320  # CPython repeats a pending call 32 times at each point.
 
 
 class _Deferred:
@@ -37,6 +39,7 @@ class _Deferred:
     def __init__(self) -> None:
         self.calls: deque[Callable[[FrameType | None], object]] = deque()
         self.is_scheduled = False
+        self._jumps_passed = 0
 
     @atomic_step
     def add(self, call: Callable[[FrameType | None], object]) -> None:
@@ -56,10 +59,23 @@ class _Deferred:
     @atomic_step
     def run(self, frame: FrameType | None) -> None:
         try:
-            while self.calls and not is_atomic_at(frame):
+            while self.calls and not is_atomic_at(frame) and not self._passes_over(frame):
+                self._jumps_passed = 0
                 self.calls.popleft()(frame)
         finally:
             self._schedule()
+
+    @atomic_step
+    def _passes_over(self, frame: FrameType | None) -> bool:
+        """Python 3.13 leaves some loops' backward jumps out of the `try` block around them.
+
+        The first point after a section is often that jump, so a better one is awaited for a while.
+        """
+        if sys.version_info[:2] != (3, 13) or frame is None:
+            return False
+        self._jumps_passed += 1
+        at_jump = frame.f_code.co_code[frame.f_lasti] == opmap["JUMP_BACKWARD"]
+        return at_jump and self._jumps_passed < _MOST_JUMPS_PASSED
 
     @atomic_step
     def __bool__(self) -> bool:
