@@ -52,3 +52,11 @@ def need():
         return found
 
     return check
+
+
+@pytest.fixture
+def capped():
+    """As `alone`, with room for one compensating carrier."""
+    with vthreads.Scheduler(1, max_carriers=2) as scheduler:
+        scheduler._pool._add_spare = lambda cap: None
+        yield quiet().scheduler(scheduler).start

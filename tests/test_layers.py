@@ -1,37 +1,95 @@
-"""Imports point down only, and only the core knows greenlet."""
+"""Who may import whom: down only, with no circles, and into the core through its facade alone."""
 
 import ast
+import graphlib
+import re
 
 import pytest
 
 from tests.support import ROOT
+from vthreads import _core
 
-LAYERS = {
-    **dict.fromkeys(["_os", "_errors", "_config", "_native"], 0),
-    "_core": 1,
-    **dict.fromkeys(["_sync", "_io"], 2),
-    "_threads": 3,
-    "_concurrent": 4,
-    **dict.fromkeys(["_patch", "_diagnostics"], 5),
-    **dict.fromkeys(["__init__", "__main__", "_cli", "_servers", "gunicorn", "celery"], 6),
+LAYERS = [
+    ["_config", "_errors"],
+    ["_cpython", "_native"],
+    ["_os"],
+    ["_core"],
+    ["_sync"],
+    ["_io"],
+    ["_libraries"],
+    ["_threads"],
+    ["_concurrent", "_serialization"],
+    ["_patch", "_diagnostics"],
+    ["_simulation", "_servers", "_cli"],
+    ["__init__", "__main__", "celery", "gunicorn", "opentelemetry", "testing"],
+]
+LAYER_OF = {package: number for number, packages in enumerate(LAYERS) for package in packages}
+
+SOURCES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in sorted((ROOT / "vthreads").rglob("*.py"))
 }
-FILES = sorted((ROOT / "vthreads").rglob("*.py"))
+TREES = {module: ast.parse(path.read_text()) for module, path in SOURCES.items()}
 
 
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def package_of(module):
+    return [*module.split("."), "__init__"][1]
+
+
+def imports_of(module):
+    """The modules that it imports, also where it does so only for type checking."""
+    for node in ast.walk(TREES[module]):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            assert not node.level, f"{path} has a relative import"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            assert not node.level, f"{module} has a relative import"
+            for alias in node.names:
+                inner = f"{node.module}.{alias.name}"
+                is_exported = node.module == "vthreads._core" and package_of(module) != "_core"
+                yield inner if inner in SOURCES and not is_exported else node.module
 
 
-@pytest.mark.parametrize("path", FILES, ids=lambda path: str(path.relative_to(ROOT)))
-def test_imports_point_down(path):
-    package = path.relative_to(ROOT / "vthreads").parts[0].removesuffix(".py")
-    for name in imports_of(path):
-        top, second, *_ = [*name.split("."), ""]
-        assert top != "greenlet" or package == "_core"
-        if top == "vthreads":
-            assert LAYERS.get(second, LAYERS["__init__"]) <= LAYERS[package], name
+IMPORTS = {module: set(imports_of(module)) for module in SOURCES}
+OWN_IMPORTS = {module: names & SOURCES.keys() for module, names in IMPORTS.items()}
+
+
+def offences(is_allowed):
+    return [
+        f"{module} imports {name}"
+        for module, names in OWN_IMPORTS.items()
+        for name in sorted(names)
+        if package_of(name) != package_of(module) and not is_allowed(module, name)
+    ]
+
+
+def test_imports_point_down():
+    assert not offences(lambda a, b: LAYER_OF[package_of(b)] <= LAYER_OF[package_of(a)])
+
+
+def test_there_are_no_import_circles():
+    graphlib.TopologicalSorter(OWN_IMPORTS).prepare()
+
+
+def test_the_core_is_entered_only_through_its_facade():
+    assert not offences(lambda module, name: not name.startswith("vthreads._core."))
+
+
+@pytest.mark.parametrize("module", [name for name in SOURCES if package_of(name) != "_core"])
+def test_a_module_outside_the_core_uses_only_exported_names_and_no_greenlet(module):
+    assert "greenlet" not in IMPORTS[module]
+    for node in ast.walk(TREES[module]):
+        if isinstance(node, ast.ImportFrom) and node.module == "vthreads._core":
+            assert {alias.name for alias in node.names} <= set(_core.__all__)
+        elif isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "_core":
+            assert node.attr in _core.__all__
+
+
+def test_only_one_package_reaches_into_cpython():
+    assert not offences(lambda module, name: name != "vthreads._cpython.capi")
+    for module, tree in TREES.items():
+        if package_of(module) != "_cpython":
+            names = {getattr(node, "attr", getattr(node, "name", None)) for node in ast.walk(tree)}
+            assert "pythonapi" not in names, module
+            assert not re.search(
+                r"(from_address|cast|memmove)\(id\(", SOURCES[module].read_text()
+            ), module

@@ -1,6 +1,6 @@
 """Virtual threads for Python: call `patch_all()`, and run blocking code on a million threads."""
 
-from vthreads import _os  # noqa: F401 (first, to refuse an unsupported system clearly)
+from vthreads import _cpython  # noqa: F401 (first, to refuse an unsupported system clearly)
 from vthreads._concurrent import (
     Channel,
     ChannelClosed,
@@ -16,23 +16,16 @@ from vthreads._concurrent import (
     parallel_map,
     select,
 )
-from vthreads._core.compensation import blocking
+from vthreads._core import blocking
 from vthreads._diagnostics import dump, stats
 from vthreads._errors import Interrupted
 from vthreads._patch import is_patched, patch_all
 from vthreads._sync.waits import no_preemption, park, sleep, timeout, uninterruptible, yield_now
-from vthreads._threads import builder as _builder  # noqa: F401
+from vthreads._threads.launch import interrupt, unpark
 from vthreads._threads.main import on_main, run
 from vthreads._threads.scheduler import Scheduler, configure
-from vthreads._threads.thread import (
-    Thread,
-    ThreadState,
-    interrupt,
-    is_virtual,
-    offload,
-    spawn,
-    unpark,
-)
+from vthreads._threads.spawning import is_virtual, offload, spawn
+from vthreads._threads.thread import Thread, ThreadState
 
 __all__ = [
     "Channel",

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 # be turned on at any time, which importing one extension is enough to do.
 FREE_THREADED = "t" in sys.abiflags
 gil_enabled: Callable[[], bool] = getattr(sys, "_is_gil_enabled", (True).__bool__)
+PACKAGE = os.path.dirname(__file__) + os.sep  # Every source file of vthreads is under this.
 _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
 
@@ -24,13 +25,16 @@ def _whole(low: int, high: int) -> _Range:
     return _Range((int,), int, low, high, f"a whole number from {low} to {high}")
 
 
+_TRUE_OR_FALSE = _Range((bool,), lambda text: _SWITCH[text.lower()], 0, 1, "true or false")
 _RANGES = {
     "parallelism": _whole(1, 256),
     "max_carriers": _whole(1, 32767),
     "max_threads": _whole(1, 1_000_000_000),
     "time_slice": _Range((int, float), float, 0, 60, "a number of seconds from 0 (off) to 60"),
     "keep_alive": _Range((int, float), float, 0, 86400, "a number of seconds from 0 to 86400"),
-    "inspect": _Range((bool,), lambda text: _SWITCH[text.lower()], 0, 1, "true or false"),
+    "inspect": _TRUE_OR_FALSE,
+    "native": _TRUE_OR_FALSE,
+    "max_shadows": _whole(0, 32767),
 }
 _DEFAULTS = {
     "max_carriers": 512,
@@ -38,6 +42,8 @@ _DEFAULTS = {
     "time_slice": 0.01,
     "keep_alive": 2.0,
     "inspect": False,
+    "native": True,
+    "max_shadows": 1024,
 }
 configured: dict[str, Any] = {}  # what `configure()` has set
 listeners: list[Callable[[], object]] = []  # called after `configure()`

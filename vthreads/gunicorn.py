@@ -22,10 +22,11 @@ from typing import Any
 from gunicorn.sock import ssl_context
 from gunicorn.workers.base_async import AsyncWorker
 
-from vthreads._core.alarms import Alarm
+from vthreads._core import Alarm
 from vthreads._servers import process
 from vthreads._servers.doorbell import Doorbell
-from vthreads._threads.thread import Thread, spawn
+from vthreads._threads.spawning import spawn
+from vthreads._threads.thread import Thread
 
 __all__ = ["Worker"]
 
@@ -41,7 +42,7 @@ class _Patience(Alarm):
 
     __slots__ = ()
 
-    def __exit__(self, *exc_info: Any) -> bool:  # type: ignore[override]
+    def __exit__(self, *exc_info: object) -> bool:  # type: ignore[override]
         super().__exit__()
         return self.caused(exc_info[1])
 
@@ -58,7 +59,7 @@ class _Idle(_Patience):
         if not worker.alive:
             self.deadline = monotonic() + _LINGER
 
-    def __exit__(self, *exc_info: Any) -> bool:  # type: ignore[override]
+    def __exit__(self, *exc_info: object) -> bool:  # type: ignore[override]
         self._all.remove(self)
         return super().__exit__(*exc_info)
 

@@ -68,7 +68,8 @@ def test_json_lists_every_thread(stuck):
     report = json.loads(command("dump", stuck, "--json").stdout)
     assert (report["version"], report["pid"]) == (1, stuck)
     assert sum(thread["virtual"] for thread in report["threads"]) == 3003
-    assert [sorted(cycle) for cycle in report["deadlocks"]] == [[1, 2]]
+    first_two = sorted(thread["id"] for thread in report["threads"] if thread["virtual"])[:2]
+    assert [sorted(cycle) for cycle in report["deadlocks"]] == [first_two]
     assert [carrier["state"] for carrier in report["carriers"]] == ["pinned"]
 
 
@@ -146,7 +147,7 @@ def test_joins_between_platform_threads_are_followed(launch):
 def test_a_finalizer_that_never_returns_does_not_silence_the_socket(launch):
     source = """
         import gc, threading, time, vthreads
-        from vthreads._core.runtime import runtime
+        from vthreads._core.monitor.standby import standby
 
         class Trap:
             def __del__(self):
@@ -156,7 +157,7 @@ def test_a_finalizer_that_never_returns_does_not_silence_the_socket(launch):
         lock.acquire()
         for _ in range(3000):  # reading their frames makes a collection due
             vthreads.spawn(lambda: vthreads.park())
-        while vthreads.stats().runnable or not runtime.monitor.asleep:
+        while vthreads.stats().runnable or not standby.asleep:
             time.sleep(0.001)
         gc.collect()
         trap = Trap()

@@ -8,6 +8,7 @@ import pytest
 import vthreads
 from tests.support import quiet, results
 from vthreads import Channel, ChannelClosed, select
+from vthreads._concurrent import selection
 
 SENDS = {
     "send": lambda channel: channel.send("item"),
@@ -17,7 +18,15 @@ RECEIVES = {
     "receive": lambda channel: channel.receive(),
     "select-receive": lambda channel: select(channel.receiving())[1],
 }
-CALLS = {**SENDS, **RECEIVES, "close": Channel.close}
+CALLS = {**SENDS, **RECEIVES, "close": lambda channel: channel.close()}
+
+
+@pytest.fixture(autouse=True)
+def traceable(monkeypatch):
+    """No hook runs inside an atomic section, but another core may still cut in there."""
+    methods = [(Channel, name) for name in ("send", "receive", "close")]
+    for owner, name in [*methods, (selection, "_select_once")]:
+        monkeypatch.setattr(owner, name, getattr(owner, name).__wrapped__)
 
 
 def attempt(name, channel):

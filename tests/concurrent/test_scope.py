@@ -38,7 +38,7 @@ def test_no_child_outlives_the_block(inside):
             ]
         assert not any(child.is_alive() for child in children)
         assert [child.result()[1] for child in children] == list(range(0, 40, 2))
-        assert all(child.is_virtual and child._scope is scope for child in children)
+        assert all(child.is_virtual and child._vthreads_scope is scope for child in children)
 
 
 def test_a_failure_interrupts_the_rest_and_all_real_failures_come_out(inside):

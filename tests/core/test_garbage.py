@@ -10,7 +10,7 @@ import pytest
 
 import vthreads
 from tests.support import PATIENCE, os_thread, program, results, until_parked
-from vthreads._core.runtime import runtime
+from vthreads._threads.garbage import collect_alone
 
 
 class Cycle:
@@ -105,7 +105,7 @@ def test_gc_shows_and_obeys_the_users_settings(start):
 
 def test_a_collection_that_was_due_does_not_start_after_gc_disable(no_collection):
     garbage = weakref.ref(Cycle(int))
-    runtime.collect(2)  # as the collector's thread does, once it has decided
+    collect_alone(2)  # as the collector's thread does, once it has decided
     assert garbage() is not None
     gc.collect()
     assert garbage() is None

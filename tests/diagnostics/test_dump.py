@@ -10,9 +10,9 @@ import pytest
 
 import vthreads
 from tests.support import PATIENCE, quiet, results, until, until_parked
-from vthreads._core.compensation import Compensators
-from vthreads._core.runtime import number_of
-from vthreads._os import native
+from vthreads._core import number_of
+from vthreads._core.scheduler.compensation import Compensators
+from vthreads._os import unpatched
 
 
 @pytest.fixture
@@ -81,7 +81,7 @@ def test_a_thread_shows_its_lock_the_holder_and_the_time_waited(parked):
 
 
 def test_a_polled_lock_and_a_platform_thread_show_their_whole_wait(parked):
-    old = native.allocate_lock()  # as from before patching
+    old = unpatched.allocate_lock()  # as from before patching
     old.acquire()
     polling = parked("polling", old.acquire)
     platform = parked("platform", vthreads.park, builder=vthreads.Thread.of_platform())
@@ -275,7 +275,7 @@ def test_a_caller_that_has_yet_to_park_still_sees_its_stack(alone, monkeypatch):
     def submit_and_linger(self, job):
         shipped = submit(self, job)
         while job.waiter.value is None:
-            native.sleep(0.001)
+            unpatched.sleep(0.001)
         return shipped
 
     def look():

@@ -11,6 +11,7 @@ import vthreads
 from tests.support import PATIENCE, program, until
 from vthreads._cli import client
 from vthreads._diagnostics import address, inspection, server
+from vthreads._os import unpatched
 
 
 @pytest.fixture
@@ -73,7 +74,7 @@ def test_a_folder_that_is_not_private_is_not_used(folder, flaw, caplog, monkeypa
 def test_another_user_is_dropped(path, monkeypatch):
     listener = inspection._server.listener
     monkeypatch.setattr(listener, "is_sound", lambda: True)
-    monkeypatch.setattr(os, "geteuid", (os.geteuid() + 1).__int__)
+    monkeypatch.setattr(unpatched.os, "geteuid", (os.geteuid() + 1).__int__)
     monkeypatch.setattr(server, "_REQUEST_TIME", 1000)
     assert is_dropped(connect(path))
 

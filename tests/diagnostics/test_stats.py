@@ -57,7 +57,7 @@ def test_stats_count_states_and_events():
         before = vthreads.stats().compensations
         with vthreads.Scheduler(1) as scheduler:
             vthreads.Thread.of_virtual().scheduler(scheduler).start(vthreads.blocking, int)
-        while scheduler._pool in scheduler._pool.runtime.pools:
+        while scheduler._pool in vthreads._core.runtime.pools:
             time.sleep(0.001)
         assert vthreads.stats().compensations == before + 1, "a closed scheduler's totals are kept"
 

@@ -16,11 +16,11 @@ import vthreads
 from tests.properties.subjects import SUBJECTS, WAITING, Call
 from tests.properties.troupe import BRIEF, LONG, Step, Troupe
 from tests.support import ROOT, environment, quiet
-from vthreads._os import native
+from vthreads._os import unpatched
 from vthreads._sync import lock
 
 ACTORS = 4
-ADOPTED = {"adopted Lock": native.allocate_lock, "adopted RLock": native.RLockType}
+ADOPTED = {"adopted Lock": unpatched.allocate_lock, "adopted RLock": unpatched.RLockType}
 TIMEOUTS = (None, None, None, None, LONG, LONG, BRIEF, 0, -2)
 HAZARDS = (None, None, None, None, None, None, "timeout", "interrupt")
 

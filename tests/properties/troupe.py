@@ -9,7 +9,7 @@ import vthreads
 from tests.properties.oracle import WITHDRAW
 from tests.properties.subjects import BLOCKED, Call, perform
 from tests.support import PATIENCE
-from vthreads._os import native
+from vthreads._os import unpatched
 
 BRIEF, LONG = 0.0003, 3600
 
@@ -98,7 +98,7 @@ class Troupe:
                 if all(waits) and waits == [actor.wait_in_progress() for actor in self._actors]:
                     return
             assert monotonic() < deadline, f"no end to the step after {self.history}"
-            native.sleep(1e-5)
+            unpatched.sleep(1e-5)
 
     def _record(self, mover, interrupts_sent):
         """First the thread that moved, then those that it let go, then those that still wait."""

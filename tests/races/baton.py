@@ -11,9 +11,9 @@ import sys
 import traceback
 from typing import NamedTuple
 
-from vthreads._os import native
+from vthreads._os import unpatched
 
-_Signal, _start_thread = native.Signal, native.start_thread  # the real ones
+_Signal, _start_thread = unpatched.Signal, unpatched.start_thread  # the real ones
 _MOST_STEPS = 50_000
 _WATCHDOG = 40  # real seconds
 
@@ -43,10 +43,10 @@ class _Turn:
         self._from, self._to = os.pipe()
 
     def send(self):
-        native.write(self._to, b".")
+        unpatched.os.write(self._to, b".")
 
     def wait(self):
-        native.read(self._from, 1)
+        unpatched.os.read(self._from, 1)
 
 
 class _Runner:

@@ -1,5 +1,6 @@
 """Stand-ins for what blocks or tells the time in `vthreads._os`. All above that layer is real."""
 
+import collections
 import ctypes
 import queue
 import sys
@@ -7,10 +8,11 @@ import threading
 import time
 
 from tests.races.baton import Run
-from vthreads._os import capi, native, poller, thread_state, tripwire
+from vthreads._cpython import capi, interpreter, sections, tripwire
+from vthreads._os import poller, unpatched
 
 _TICK = 1e-6  # each reading of the clock takes this long
-_BLANK = ctypes.create_string_buffer(4096)
+_BLANKS = collections.defaultdict(lambda: ctypes.create_string_buffer(4096))
 
 
 def _point():
@@ -60,7 +62,7 @@ class Mutex:
         self._owners = []
 
     def __enter__(self):
-        me = native.get_ident()
+        me = unpatched.get_ident()
         _point()
         Run.current.block(lambda: not self._owners or self._owners[0] == me)
         self._owners.append(me)
@@ -101,7 +103,7 @@ class Poller:
 
 def current_thread_state():
     """A blank one, or else carriers would swap the explorer's trace hook out with their tasks."""
-    return ctypes.addressof(_BLANK)
+    return ctypes.addressof(_BLANKS[unpatched.get_ident()])
 
 
 class Tripwire:
@@ -119,21 +121,22 @@ class Tripwire:
 
 def install():
     """Replace each original wherever the package, `threading` or `queue` has named it."""
-    probed = native.Signal()
-    native.start_thread(lambda: (thread_state.layout(), probed.send()), ())
-    probed.wait()
     stand_ins = {
         id(time.monotonic): monotonic,
-        id(native.sleep): sleep,
-        id(native.start_thread): start_thread,
-        id(capi.world_stopped): world_stopped,
-        id(native.Signal): Signal,
-        id(native.Mutex): Mutex,
+        id(unpatched.monotonic): monotonic,
+        id(unpatched.sleep): sleep,
+        id(unpatched.start_thread): start_thread,
+        id(interpreter.world_stopped): world_stopped,
+        id(unpatched.Signal): Signal,
+        id(unpatched.Mutex): Mutex,
         id(poller.new_poller): Poller,
         id(capi.current_thread_state): current_thread_state,
         id(tripwire.Tripwire): Tripwire,
-        id(thread_state.hide_from_tools): lambda: None,  # the explorer is such a tool
     }
+    # Sections would turn the explorer's trace hook off, so each thread's go to blank memory.
+    sections._cached.clear()
+    sections._GLOBALS["_current_thread_state"] = current_thread_state
+    sections._GLOBALS["_leave_tracing"] = id
     modules = [module for name, module in sys.modules.items() if name.startswith("vthreads.")]
     for module in (*modules, threading, queue):
         for name, value in list(vars(module).items()):

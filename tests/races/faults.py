@@ -3,9 +3,8 @@
 Each is a plausible slip that works unless another thread runs at one exact point.
 """
 
-from vthreads._core.host import current_host
-from vthreads._core.waiter import Waiter
-from vthreads._sync import waits
+from vthreads import _core
+from vthreads._core import Waiter, current_host
 
 FAULTS = {}
 _wake = Waiter.wake
@@ -16,7 +15,7 @@ def fault(plant):
     return plant
 
 
-def _join_without_a_second_look(task, deadline):
+def _join_without_a_second_look(task, deadline=None):
     if not task.done:
         waiter = Waiter(current_host(), task)
         task.joiners.append(waiter)
@@ -33,7 +32,7 @@ def _wake_in_two_steps(waiter, value=True):
 
 @fault
 def lost_wake_up():
-    waits.join = _join_without_a_second_look
+    _core.join = _join_without_a_second_look
 
 
 @fault

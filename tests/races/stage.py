@@ -10,10 +10,10 @@ from typing import NamedTuple
 import vthreads
 from tests.races import fake_os, faults
 from tests.races.baton import Run
-from vthreads._core import collector, notices
-from vthreads._core.host import current_host, hosts
-from vthreads._core.monitor import Monitor
-from vthreads._core.runtime import runtime
+from vthreads._core import collector, current_host, notices, runtime
+from vthreads._core.current import hosts
+from vthreads._core.monitor.monitor import Monitor
+from vthreads._core.monitor.standby import standby
 from vthreads._sync import waits
 
 SCENARIOS = {}
@@ -61,7 +61,7 @@ def take_over_process():
     vthreads.patch_all(files=False)
     fake_os.install()
     gc.callbacks.clear()
-    collector.run = notices.once = lambda *args: None
+    collector.start = notices.once = lambda *args: None
 
 
 class Actor:
@@ -72,7 +72,7 @@ class Actor:
 
         def live():
             host = current_host()
-            self.task, host.parks = host.task, 1
+            self.task, host.cooperative = host.task, 1
             self._outcome.append(fn(*args))
 
         self.task = None
@@ -105,10 +105,11 @@ class Stage:
     def play(self, scenario):
         hosts.clear()
         runtime._reset()
+        standby.reset()
         Monitor.run = lambda monitor: None
         for generator in _generators:
             generator.seed(0)
-        current_host().parks = 1
+        current_host().cooperative = 1
         scenario.play(self)
         self._run.exploring = False
         for pool in runtime.pools:

@@ -22,7 +22,7 @@ def test_a_finalizer_on_an_idle_carrier_can_wait_for_a_parked_thread(alone, no_c
     alone(lambda: box.append(Noisy())).join()
     holder = alone(hold)
     until_parked(holder)
-    until(lambda: holder._vthreads_task.carrier.dozing)
+    until(lambda: holder._vthreads_task.carrier.state.name == "DOZING")
     box.clear()
     alone(int)
     assert finalized.wait(PATIENCE)

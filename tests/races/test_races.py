@@ -60,11 +60,11 @@ def test_threads_can_stop_the_world_at_once():
     def race():
         import threading
 
-        from vthreads._os import capi
+        from vthreads._cpython import interpreter
 
         def stop_often():
             for _ in range(100):
-                with capi.world_stopped():
+                with interpreter.world_stopped():
                     stops.append([[] for _ in range(50)])
 
         stops = []

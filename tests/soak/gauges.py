@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import psutil
 
-from vthreads._core.runtime import runtime
-from vthreads._os import native
+from vthreads._core import runtime
+from vthreads._os import unpatched
 
 SETTLING = 10  # seconds for idle carriers to retire
 # Bounded caches (idle greenlets, spent timers, the allocator's arenas) may still be filling.
@@ -50,7 +50,7 @@ def leaked_handles(reading, idle):
 def read_settled(idle):
     deadline = monotonic() + SETTLING
     while leaked_handles(reading := read(), idle) and monotonic() < deadline:
-        native.sleep(0.05)
+        unpatched.sleep(0.05)
     return reading
 
 

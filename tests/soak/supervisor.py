@@ -16,14 +16,14 @@ from time import monotonic
 
 import vthreads
 from tests.soak import gauges
-from vthreads._core.runtime import runtime
-from vthreads._os import native
+from vthreads._core import runtime
+from vthreads._os import unpatched
 
 _FEWEST_LAPS, _LONGEST_LAP = 3, 10
 
 
 def say(text):
-    native.write(1, f"{text}\n".encode())
+    unpatched.os.write(1, f"{text}\n".encode())
 
 
 def fail(reason):
@@ -34,8 +34,9 @@ def fail(reason):
 def stacks():
     """The state of each carrier, and each distinct stack with how many threads have it."""
     lines = [
-        f"{c.name}: sleeping={c.sleeping} dead={c.dead} pinned={c.pinned} ready={len(c.ready)}"
-        f" unstarted={len(c.fresh)} preempted={len(c.preempted)} started={c.started}"
+        f"{c.name}: sleeping={c.sleeping} dead={c.gone} pinned={c.pinned} ready={len(c.ready)}"
+        f" unstarted={len(c.queues.unstarted)} preempted={len(c.queues.preempted)}"
+        f" started={c.started}"
         for c in runtime.carriers()
     ]
     frames = sys._current_frames().values()
@@ -77,7 +78,7 @@ def _watch(drivers, patience):
         if stuck:
             say(stacks())
             fail(f"hang: no end to {', '.join(stuck)} in {patience} s")
-        native.sleep(0.05)
+        unpatched.sleep(0.05)
 
 
 def soak(workloads, seconds, parallelism, seed, patience):

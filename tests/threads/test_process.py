@@ -66,7 +66,7 @@ def test_no_carrier_is_running_when_the_interpreter_ends(time_slice):
 
         class Late:
             def __del__(self):
-                print(thread._vthreads_task.carrier.halted)
+                print(thread._vthreads_task.carrier.state.name == "HALTED")
 
         thread = vthreads.Thread.of_virtual().daemon(True).start(spin)
         while thread._vthreads_task.carrier is None:

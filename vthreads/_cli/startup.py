@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from vthreads._core.preemption import PACKAGE
-from vthreads._os.patching import wrap
+from vthreads._config import PACKAGE
+from vthreads._cpython.patching import wrap
 from vthreads._patch import patch_all
 from vthreads._patch.imports import when_imported
 from vthreads._threads.scheduler import configure

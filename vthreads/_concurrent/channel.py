@@ -16,10 +16,8 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, Generic, Self, TypeVar
 
-from vthreads._core.host import hosts
-from vthreads._core.waiter import Waiter
-from vthreads._os.native import get_ident
-from vthreads._sync.lock import HOLDER, Lock
+from vthreads._core import Waiter, atomic, atomic_step, current_host
+from vthreads._sync.lock import Lock
 from vthreads._sync.waits import deadline_after
 
 T = TypeVar("T")
@@ -120,6 +118,7 @@ class Channel(Generic[T]):
         self._senders: deque[_Sender | Branch] = deque()
         self._sweep_at = _SMALLEST_SWEEP
 
+    @atomic
     def send(self, item: T, timeout: float | None = None) -> None:
         """Wait until `item` is received or buffered. If this raises, it was neither."""
         deadline = None if timeout is None else deadline_after(timeout)
@@ -132,11 +131,11 @@ class Channel(Generic[T]):
                 except IndexError:
                     pass
         elif self._capacity == 0 and (not (senders := self._senders) or self._is_tidy(senders)):
-            sender = _Sender(hosts[get_ident()], self)
+            sender = _Sender(current_host(), self)
             sender.item = item
             senders.append(sender)
             if not (
-                HOLDER in self._lock._state
+                self._lock.locked()
                 or self._receivers
                 or self._closed
                 or self._senders is not senders
@@ -155,7 +154,7 @@ class Channel(Generic[T]):
         with self._lock:
             parcel = self._offer(item)
             if parcel is None:
-                sender = _Sender(hosts[get_ident()], self)
+                sender = _Sender(current_host(), self)
                 sender.item = item
                 if not self._is_tidy(self._senders):
                     self._sweep()
@@ -175,6 +174,7 @@ class Channel(Generic[T]):
             return self._refusal(True)
         return TimeoutError(f"the channel did not take the item in {timeout} s")
 
+    @atomic
     def receive(self, timeout: float | None = None) -> T:
         """Wait for the next item. Raise `ChannelClosed` if none will come."""
         deadline = None if timeout is None else deadline_after(timeout)
@@ -190,10 +190,10 @@ class Channel(Generic[T]):
                     if sender.wake(_SENT):
                         return item
         elif not self._buffer and (not (receivers := self._receivers) or self._is_tidy(receivers)):
-            waiter = Waiter(hosts[get_ident()], self)
+            waiter = Waiter(current_host(), self)
             receivers.append(waiter)
             if not (
-                HOLDER in self._lock._state
+                self._lock.locked()
                 or self._buffer
                 or self._senders
                 or self._closed
@@ -203,7 +203,7 @@ class Channel(Generic[T]):
                 if parcel is None:
                     raise _no_item(timeout)
                 if parcel is not CLOSED:
-                    return parcel[0]  # type: ignore[no-any-return]
+                    return parcel[0]  # type: ignore[index, no-any-return]
         return self._receive_locked(deadline, timeout)
 
     def _receive_locked(self, deadline: float | None, timeout: float | None) -> T:
@@ -214,7 +214,7 @@ class Channel(Generic[T]):
                     raise self._refusal(False)
                 if parcel is not None:
                     return parcel[0]  # type: ignore[no-any-return]
-                waiter = Waiter(hosts[get_ident()], self)
+                waiter = Waiter(current_host(), self)
                 if not self._is_tidy(self._receivers):
                     self._sweep()
                 self._receivers.append(waiter)
@@ -224,8 +224,9 @@ class Channel(Generic[T]):
             if parcel is None:
                 raise _no_item(timeout)
             if parcel is not CLOSED:  # else look again: a send may have raced with the close
-                return parcel[0]  # type: ignore[no-any-return]
+                return parcel[0]  # type: ignore[index, no-any-return]
 
+    @atomic
     def close(self) -> None:
         """Refuse all sends, including those that wait now. Buffered items can still be received."""
         self._closed = True
@@ -257,6 +258,7 @@ class Channel(Generic[T]):
     def __enter__(self) -> Self:
         return self
 
+    @atomic_step
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 

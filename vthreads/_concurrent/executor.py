@@ -13,10 +13,10 @@ from typing import Any, ParamSpec, TypeVar
 
 from vthreads._concurrent.futures import Future
 from vthreads._concurrent.slots import Slots, check_limit
-from vthreads._core.host import current_host
-from vthreads._core.pool import Pool
+from vthreads._core import Pool, atomic, current_task, pool_for, spawn
+from vthreads._cpython.threads import INHERITS_CONTEXT
 from vthreads._threads import launch
-from vthreads._threads.thread import prepare
+from vthreads._threads.spawning import prepare
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -54,12 +54,17 @@ class VirtualThreadExecutor(concurrent.futures.Executor):
     ) -> concurrent.futures.Future[T]:
         """Have `fn` called on a new thread, and return its future. This never waits."""
         future: Future[T] = Future((fn, args, kwargs))
-        context = copy_context() if launch.INHERITS_CONTEXT or self._factory else Context()
+        context = copy_context() if INHERITS_CONTEXT or self._factory else Context()
+        self._accept(future, fn, context)
+        return future
+
+    @atomic
+    def _accept(self, future: Future[Any], fn: object, context: Context) -> None:
         try:
             self._unfinished[future] = None
             if self._closed:
                 raise RuntimeError("cannot schedule new futures after shutdown")
-            pool = launch.pool_for(current_host())
+            pool = pool_for(current_task())
             if self._slots is None:
                 self._start(future, fn, context, pool)
             else:
@@ -68,18 +73,16 @@ class VirtualThreadExecutor(concurrent.futures.Executor):
             if future.cancel():
                 self._unfinished.pop(future, None)
             raise
-        return future
 
-    def _start(self, future: Future[Any], fn: Any, context: Context, pool: Pool) -> None:
+    def _start(self, future: Future[Any], fn: object, context: Context, pool: Pool) -> None:
         if self._factory is not None:
             factory, run = self._factory, partial(self._run, future)
             context.run(lambda: factory(run).start())  # as though the submitter started it
             return
-        host = current_host()
-        thread, task = prepare(host, self._run, (future,), None, context)
-        thread._target = fn  # a pin is blamed on this, and not on every task of every executor
+        _, task = prepare(self._run, (future,), None, context)
+        task.target = fn  # a pin is blamed on this, and not on every task of every executor
         task.daemon = False  # exit waits for tasks, as it does for a `ThreadPoolExecutor`'s
-        (launch.pool_for(host) if pool.closed else pool).submit(task, host)
+        spawn(task, None if pool.closed else pool)
 
     def _start_queued(self, future: Future[Any], context: Context, pool: Pool) -> bool:
         for fn, _, _ in future._call.copy():  # none if it was cancelled
@@ -94,7 +97,7 @@ class VirtualThreadExecutor(concurrent.futures.Executor):
 
     def _run(self, future: Future[Any]) -> None:
         try:
-            self._enrol(threading.current_thread())
+            self._enrol(launch.current_thread())
             call = future._take_call()
             if call is not None:
                 try:
@@ -126,7 +129,7 @@ class VirtualThreadExecutor(concurrent.futures.Executor):
             for future in reversed(unfinished):  # from the back, lest a freed slot overtake us
                 future.cancel()
         if wait:
-            if threading.current_thread() in self._threads:
+            if launch.current_thread() in self._threads:
                 raise RuntimeError("a task cannot wait for its own executor; pass wait=False.")
             for future in reversed(unfinished):
                 future._wait()

@@ -5,7 +5,6 @@ A task's state has class-level defaults and prefixed names, so that a subclass n
 """
 
 import contextlib
-import os
 from collections.abc import Iterable
 from contextvars import Context, copy_context
 from functools import partial
@@ -14,10 +13,9 @@ from typing import Any, Generic, Self, TypeVar, overload
 from vthreads import _config
 from vthreads._concurrent.stealing import Crew, Lane, Worker
 from vthreads._concurrent.unseen import Unseen
-from vthreads._core.host import current_host, hosts
-from vthreads._core.waiter import Waiter
+from vthreads._core import ParkingLot, atomic, atomic_step, current_task
 from vthreads._errors import Interrupted
-from vthreads._os.native import get_ident
+from vthreads._os.unpatched import os
 from vthreads._sync.waits import deadline_after
 
 T = TypeVar("T")
@@ -52,7 +50,7 @@ class ForkJoinTask(Generic[T_co]):
     _fj_value: Any = None
     _fj_error: BaseException | None = None
     _fj_unseen: Unseen | None = None
-    _fj_waiters: dict[Waiter, None] | None = None  # each adds itself, and then checks `_fj_done`
+    _fj_waiters: ParkingLot | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         # A class keeps room only for the attributes that its first instances set. Any later name
@@ -69,7 +67,7 @@ class ForkJoinTask(Generic[T_co]):
 
     def fork(self) -> Self:
         """Queue this task in the current pool, or outside any in a common one. Return it."""
-        worker = getattr(hosts[get_ident()].task.thread, "_vthreads_worker", None)
+        worker = getattr(current_task().thread, "_vthreads_worker", None)
         if worker is None:
             self._fj_submit(_common_crew())
             return self
@@ -91,7 +89,7 @@ class ForkJoinTask(Generic[T_co]):
         if timeout is not None:
             self._fj_wait_for(timeout)
         elif not self._fj_done:
-            worker = getattr(hosts[get_ident()].task.thread, "_vthreads_worker", None)
+            worker = getattr(current_task().thread, "_vthreads_worker", None)
             lane = self._fj_lane
             if worker is not None and lane is worker.lane and worker.depth < worker.ceiling:
                 self._fj_execute(worker)
@@ -119,6 +117,7 @@ class ForkJoinTask(Generic[T_co]):
     def _fj_used(self) -> RuntimeError:
         return RuntimeError(f"this {type(self).__name__} has been started; a task runs only once.")
 
+    @atomic
     def _fj_submit(self, crew: Crew) -> None:
         ticket = [copy_context()]
         if vars(self).setdefault("_fj_ticket", ticket) is not ticket:
@@ -131,6 +130,7 @@ class ForkJoinTask(Generic[T_co]):
             self._fj_withdraw(error)
             raise
 
+    @atomic
     def _fj_withdraw(self, error: BaseException) -> None:
         """End the task with `error` if nobody has begun it."""
         with contextlib.suppress(IndexError):
@@ -144,6 +144,7 @@ class ForkJoinTask(Generic[T_co]):
         else:
             worker.lane.crew.hand_over(self, worker.depth)
 
+    @atomic_step
     def _fj_execute(self, worker: Worker | None) -> None:
         """Run the task, unless somebody else has begun it."""
         try:
@@ -162,12 +163,14 @@ class ForkJoinTask(Generic[T_co]):
             if worker is not None:
                 worker.depth -= 1
 
+    @atomic_step
     def _fj_returned(self, value: object) -> None:
         self._fj_value = value
         self._fj_done = True
         if self._fj_waiters:
             self._fj_wake()
 
+    @atomic
     def _fj_fail(self, error: BaseException, crew: Crew | None) -> None:
         self._fj_end_with(error, self._fj_keep(error, crew))
 
@@ -190,9 +193,10 @@ class ForkJoinTask(Generic[T_co]):
         if self._fj_unseen is not None:
             self._fj_unseen.dismiss()
 
+    @atomic_step
     def _fj_wake(self) -> None:
-        for waiter in (self._fj_waiters or {}).copy():
-            waiter.wake()
+        if self._fj_waiters:
+            self._fj_waiters.wake_all()
 
     def _fj_wait_for(self, timeout: float) -> None:
         deadline = deadline_after(timeout)
@@ -204,14 +208,8 @@ class ForkJoinTask(Generic[T_co]):
             raise TimeoutError(f"{type(self).__name__} has not ended after {timeout} s")
 
     def _fj_wait(self, deadline: float | None) -> None:
-        waiters = vars(self).setdefault("_fj_waiters", {})
-        waiter = Waiter(current_host(), self)
-        try:
-            waiters[waiter] = None
-            if not self._fj_done:
-                waiter.wait(deadline)
-        finally:
-            waiters.pop(waiter, None)
+        waiters: ParkingLot = vars(self).setdefault("_fj_waiters", ParkingLot())
+        waiters.wait(self, lambda: self._fj_done, deadline)
 
 
 class RecursiveTask(ForkJoinTask[T_co]):
@@ -309,6 +307,7 @@ class CountedCompleter(ForkJoinTask[T_co]):
     def _fj_returned(self, value: object) -> None:
         """The return of `compute` ends nothing."""
 
+    @atomic
     def _fj_fail(self, error: BaseException, crew: Crew | None) -> None:
         ended: list[CountedCompleter[Any]] = []
         task: CountedCompleter[Any] | None = self

@@ -7,9 +7,7 @@ from typing import Any, Self, TypeVar
 from vthreads import _config
 from vthreads._concurrent.fork_join import ForkJoinTask, check_task
 from vthreads._concurrent.stealing import Crew
-from vthreads._core.alarms import Shield
-from vthreads._core.host import current_task
-from vthreads._core.runtime import runtime
+from vthreads._core import Shield, current_task, runtime
 from vthreads._threads.scheduler import close_pool
 
 T = TypeVar("T")

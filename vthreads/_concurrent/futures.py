@@ -4,6 +4,7 @@ import concurrent.futures
 import threading
 from typing import Any, TypeVar
 
+from vthreads._core import atomic, atomic_step
 from vthreads._sync.condition import Condition
 from vthreads._sync.lock import Lock
 
@@ -39,6 +40,7 @@ class Future(concurrent.futures.Future[T]):
         self._waiters = _Watchers()
         self._call = [call]
 
+    @atomic
     def _take_call(self) -> tuple[Any, ...] | None:
         """Return None if there is nothing to run."""
         try:
@@ -47,11 +49,13 @@ class Future(concurrent.futures.Future[T]):
             return None
         return call if self.set_running_or_notify_cancel() else None
 
+    @atomic_step
     def cancel(self) -> bool:
-        cancelled = super().cancel()
-        if cancelled:
-            self._take_call()  # tells `wait` and `as_completed` now, not when its turn comes
-        return cancelled
+        try:
+            return super().cancel()
+        finally:
+            if self.cancelled():
+                self._take_call()  # `wait` and `as_completed` hear now, not when its turn comes.
 
     def _wait(self) -> None:
         with self._condition:

@@ -1,8 +1,7 @@
 """`CountDownLatch`: a gate that opens for good when a count reaches zero."""
 
-from vthreads._core.host import current_host
-from vthreads._core.waiter import Waiter
-from vthreads._os import native
+from vthreads._core import ParkingLot, atomic
+from vthreads._os import unpatched
 from vthreads._sync.waits import deadline_after
 
 
@@ -19,13 +18,14 @@ class CountDownLatch:
         if count < 0:
             raise ValueError(message)
         self._count = count
-        self._mutex = native.Mutex()  # guards changes to `_count`
-        self._waiters: dict[Waiter, None] = {}  # each adds itself, and then checks `_count`
+        self._mutex = unpatched.Mutex()  # It guards changes to `_count`.
+        self._waiters = ParkingLot()
 
     @property
     def count(self) -> int:
         return self._count
 
+    @atomic
     def count_down(self) -> None:
         """Take one off the count, unless it is zero. This never waits."""
         with self._mutex:
@@ -33,20 +33,13 @@ class CountDownLatch:
             if before:
                 self._count = before - 1
         if before == 1:
-            for waiter in self._waiters.copy():
-                waiter.wake()
+            self._waiters.wake_all()
 
     def wait(self, timeout: float | None = None) -> bool:
         """Wait for the count to reach zero. Return False if `timeout` seconds pass first."""
         deadline = deadline_after(timeout)
         if self._count:
-            waiter = Waiter(current_host(), self)
-            try:
-                self._waiters[waiter] = None
-                if self._count:
-                    waiter.wait(deadline)
-            finally:
-                self._waiters.pop(waiter, None)
+            self._waiters.wait(self, lambda: not self._count, deadline)
         return not self._count
 
     def __repr__(self) -> str:

@@ -10,12 +10,9 @@ from contextvars import copy_context
 from typing import Any, TypeVar
 
 from vthreads._concurrent.slots import check_limit
-from vthreads._core.alarms import Shield
-from vthreads._core.host import current_host, current_task
-from vthreads._core.task import Task
-from vthreads._sync import waits
-from vthreads._threads import launch
-from vthreads._threads.thread import Thread, prepare
+from vthreads._core import Shield, Task, atomic, current_task, join, spawn
+from vthreads._threads.spawning import prepare
+from vthreads._threads.thread import Thread
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -80,22 +77,23 @@ class _Window:
                 self._input_error = None  # its traceback holds this frame
         return bool(calls)
 
+    @atomic
     def _start(self, item: object) -> None:
-        host = current_host()
-        thread, task = prepare(host, self._call, (item,), None, copy_context())
-        thread._target = self._fn  # type: ignore[assignment] # what a pin is blamed on
-        thread._handler = _keep
+        thread, task = prepare(self._call, (item,), None, copy_context())
+        task.target = self._fn  # A pin is blamed on this.
+        thread._vthreads_handler = _keep
         task.daemon = True  # an iterator that is never finished must not hold up the exit
-        launch.pool_for(host).submit(task, host)
+        spawn(task)
         self._calls.append((thread, task))
 
     def _call(self, item: object) -> Any:
         return None if self._stopped else self._fn(item)
 
     def take(self) -> Any:
-        waits.join(self._calls[0][1], None)
+        join(self._calls[0][1])
         return self._calls.popleft()[0].result()
 
+    @atomic
     def stop(self) -> None:
         self._stopped = True
         me = current_task()  # a call may have dropped the last reference to the iterator
@@ -105,4 +103,4 @@ class _Window:
             task.interrupt()
         with Shield():
             for task in reversed(others):
-                waits.join(task, None)
+                join(task)

@@ -6,7 +6,7 @@ own doing. `failures` are the children's, and `late` is the error for a deadline
 
 from collections.abc import Sequence
 
-from vthreads._core.alarms import postpone
+from vthreads._core import postpone
 from vthreads._errors import Interrupted
 
 Error = BaseException | None

@@ -5,40 +5,64 @@ triggers. So a child is interrupted at most once, and on time even while the own
 owner has an alarm too, which comes due only when the block is going to raise: an error cuts the
 block short, but nothing skips a part of it silently.
 
-There is no lock, so Ctrl-C cannot leave one held. `fork` lists a child and then reads the flags;
+There is no lock. `fork` lists a child and then reads the flags;
 cancelling and closing set a flag and then read the list.
 """
 
-import contextlib
+import enum
 from collections.abc import Callable
 from contextvars import Context, copy_context
 from functools import partial
-from threading import current_thread
 from types import TracebackType
 from typing import Any, ParamSpec, Self, TypeVar
 
 from vthreads._concurrent import outcomes
 from vthreads._concurrent.slots import Slots, check_limit
 from vthreads._concurrent.unseen import Unseen
-from vthreads._core.alarms import Alarm, Shield
-from vthreads._core.host import Host, current_host, hosts
-from vthreads._core.pool import Pool
-from vthreads._core.runtime import next_ident, number_of
-from vthreads._core.task import Task
-from vthreads._core.waiter import Waiter
+from vthreads._core import (
+    Alarm,
+    Host,
+    Pool,
+    Shield,
+    Task,
+    TaskState,
+    Waiter,
+    atomic,
+    current_host,
+    join,
+    next_ident,
+    number_of,
+    pool_for,
+    spawn,
+)
+from vthreads._cpython.threads import stdlib
 from vthreads._errors import Interrupted
-from vthreads._os.native import get_ident
 from vthreads._sync.waits import deadline_after
 from vthreads._threads import launch
-from vthreads._threads.launch import stdlib
 from vthreads._threads.thread import Thread
 
 P = ParamSpec("P")
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
-_ALL, _FIRST_SUCCESS, _SUPERVISED = "all must succeed", "first success", "supervised"
-_NEW, _OPEN, _CLOSING, _ENDED = "new", "open", "closing", "ended"
+
+class _Policy(enum.StrEnum):
+    ALL = "all must succeed"
+    FIRST_SUCCESS = "first success"
+    SUPERVISED = "supervised"
+
+
+class _State(enum.StrEnum):
+    """NEW ──enter──► OPEN ──no children are left──► CLOSING ──► ENDED"""
+
+    NEW = "new"
+    OPEN = "open"
+    CLOSING = "closing"
+    ENDED = "ended"
+
+
+_ALL, _FIRST_SUCCESS, _SUPERVISED = _Policy
+_NEW, _OPEN, _CLOSING, _ENDED = _State
 _SMALLEST_SWEEP = 1024
 _new = object.__new__
 
@@ -46,18 +70,18 @@ _new = object.__new__
 class Child(Thread[T_co]):
     """A thread of a scope. Its failure goes to the scope, and not to `threading.excepthook`."""
 
-    _scope: "TaskScope"
-    _unseen: Unseen | None = None
+    _vthreads_scope: "TaskScope"
+    _vthreads_unseen: Unseen | None = None
 
-    def _fail(self, error: BaseException) -> None:
-        self._error = error
-        if self._scope._policy is _SUPERVISED and not isinstance(error, Interrupted):
-            self._unseen = Unseen(f"{self.name!r}, in a supervised scope,", error)
+    def _vthreads_fail(self, error: BaseException) -> None:
+        self._vthreads_error = error
+        if self._vthreads_scope._policy is _SUPERVISED and not isinstance(error, Interrupted):
+            self._vthreads_unseen = Unseen(f"{self.name!r}, in a supervised scope,", error)
 
     def result(self, timeout: float | None = None) -> T_co:
         """Return or raise what the function did. This waits only if it is given a `timeout`."""
-        if self._vthreads_task.done and self._error is None:  # type: ignore[union-attr]
-            return self._value  # type: ignore[no-any-return]
+        if self._vthreads_task.done and self._vthreads_error is None:  # type: ignore[union-attr]
+            return self._vthreads_value  # type: ignore[return-value]
         if timeout is None and self.is_alive():
             raise RuntimeError(
                 f"{self.name} has not ended; ask for its result after the scope's block,"
@@ -66,8 +90,8 @@ class Child(Thread[T_co]):
         try:
             return super().result(timeout)
         except BaseException as error:
-            if self._unseen is not None and error is self._error:
-                self._unseen.dismiss()
+            if self._vthreads_unseen is not None and error is self._vthreads_error:
+                self._vthreads_unseen.dismiss()
             raise
 
 
@@ -95,13 +119,9 @@ def _live(
             scope._slots.release()
 
 
-_live.runs_thread = True  # type: ignore[attr-defined]
-
-
 def _end_unstarted(task: Task, error: BaseException) -> None:
-    task.roster = {}
-    task.thread._fail(error)
-    task.thread = task.fn = task.args = None
+    if task.thread is not None:
+        task.thread._vthreads_fail(error)
     task.finish()
 
 
@@ -165,21 +185,24 @@ class TaskScope:
             raise self._not_open()
         if not callable(fn):
             raise TypeError(f"fork() needs a function to call, not {fn!r}")
-        host = hosts[get_ident()]
-        parent = host.task
+        return self._fork(fn, args, kwargs)
+
+    @atomic
+    def _fork(
+        self, fn: Callable[..., T], args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> Thread[T]:
+        host = current_host()
         slots = self._slots
         has_slot = slots is None or self._take_slot(slots, host)
 
-        child: Child[T] = _new(Child)  # as `prepare` makes a thread, but of our own class
-        child._scope = self
-        child._target = fn  # type: ignore[assignment]
-        alarm = _new(Alarm)  # its `__init__`, inlined: the call is a twentieth of a fork
-        alarm.deadline, alarm.delivered, alarm._task = self._deadline, False, None
-        daemon = parent.daemon if parent.carrier is not None else current_thread().daemon
+        child: Child[T] = _new(Child)  # This is how `prepare` makes a thread, with our own class.
+        child._vthreads_scope = self
+        alarm = Alarm(self._deadline)
         life = (self, alarm, copy_context(), fn, args, kwargs)
-        task = child._vthreads_task = Task(child, _live, life, None, daemon, next_ident())
-        task.alarms = (alarm,)
-        pool = launch.pool_for(host)
+        task = Task(child, _live, life, fn, launch.is_daemon(host.task), next_ident())
+        child._vthreads_task = task
+        task.scopes = (alarm,)
+        pool = pool_for(host.task)
         if len(self._children) >= self._sweep_at:
             self._sweep()
         try:
@@ -191,10 +214,12 @@ class TaskScope:
             if slots is None or (has_slot and not self._cancelled):
                 pool.submit(task, host)
             else:
-                task.roster = {}  # which makes it count as a live virtual thread
                 slots.enqueue(partial(self._start_queued, task, pool))
         except BaseException:
-            self._recover(task, pool, has_slot)
+            if task.state is TaskState.NEW:  # The block must not wait for a child that cannot run.
+                _end_unstarted(task, Interrupted())
+                if has_slot and slots is not None:
+                    slots.release()
             raise
         return child
 
@@ -217,9 +242,9 @@ class TaskScope:
 
     def _encloses(self, task: Task | None) -> bool:
         while task is not None and isinstance(thread := task.thread, Child):
-            if thread._scope is self:
+            if thread._vthreads_scope is self:
                 return True
-            task = thread._scope._owner
+            task = thread._vthreads_scope._owner
         return False
 
     def _start_queued(self, task: Task, pool: Pool) -> bool:
@@ -227,22 +252,12 @@ class TaskScope:
             _end_unstarted(task, Interrupted())
             return False
         try:
-            pool.submit(task, current_host())
+            spawn(task, pool)
         except RuntimeError as error:
             self._on_failure(error)
             _end_unstarted(task, error)
             return False
         return True
-
-    def _recover(self, task: Task, pool: Pool, has_slot: bool) -> None:
-        """After an error or Ctrl-C in `fork`: never wait for a child that will not run."""
-        if task.ident in getattr(task, "roster", ()) or task.carrier is not None:
-            for carrier in pool.carriers:
-                carrier.rouse()
-        elif not task.done:
-            _end_unstarted(task, Interrupted())
-            if has_slot and self._slots is not None:
-                self._slots.release()
 
     def _sweep(self) -> None:
         children = self._children
@@ -263,6 +278,7 @@ class TaskScope:
         if not self._cancelled:
             self._interrupt_children()
 
+    @atomic
     def _interrupt_children(self) -> None:
         self._cancelled = True
         for task, alarm in self._children.copy().items():
@@ -290,6 +306,7 @@ class TaskScope:
 
     # The block.
 
+    @atomic
     def __enter__(self) -> Self:
         if self._state is not _NEW:
             raise RuntimeError("this TaskScope has been used; make one for each block.")
@@ -299,6 +316,7 @@ class TaskScope:
         self._state = _OPEN
         return self
 
+    @atomic
     def __exit__(
         self,
         kind: type[BaseException] | None,
@@ -336,7 +354,6 @@ class TaskScope:
             self._timed_out = True
 
     def _join(self) -> None:
-        host = current_host()
         children = self._children
         while True:
             if not children:
@@ -346,20 +363,8 @@ class TaskScope:
             # The newest tends to end last, so that most of the others need no wait.
             for task in reversed(children.copy()):
                 if not task.done:
-                    self._join_one(task, host)
+                    join(task, None, self)
                 children.pop(task, None)
-
-    def _join_one(self, task: Task, host: Host) -> None:
-        waiter = Waiter(host, self)
-        task.joiners.append(waiter)
-        try:
-            if not task.done:
-                waiter.wait()
-        finally:
-            if task.joiners:
-                waiter.cancel()
-                with contextlib.suppress(ValueError):
-                    task.joiners.remove(waiter)
 
     def _outcome(self, stop: BaseException | None) -> BaseException | None:
         """What the block raises, given what stopped the owner."""

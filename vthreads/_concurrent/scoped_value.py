@@ -3,11 +3,18 @@
 import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any, Generic, TypeVar, overload
+from typing import Generic, TypeVar, overload
 
 T = TypeVar("T")
 D = TypeVar("D")
-_UNBOUND: Any = object()
+_UNBOUND = object()
+
+
+class _Binding(Generic[T]):
+    __slots__ = ("outer", "value", "withdrawn")
+
+    def __init__(self, value: T, outer: "_Binding[T] | None") -> None:
+        self.value, self.outer, self.withdrawn = value, outer, False
 
 
 class ScopedValue(Generic[T]):
@@ -19,16 +26,26 @@ class ScopedValue(Generic[T]):
     def __init__(self, name: str = "unnamed") -> None:
         if not isinstance(name, str):
             raise TypeError(f"a ScopedValue's name must be a str, not {name!r}")
-        self._variable: ContextVar[T] = ContextVar(name)
+        self._variable: ContextVar[_Binding[T]] = ContextVar(name)
 
     @contextlib.contextmanager
     def bind(self, value: T) -> Iterator[T]:
         """A block in which `get` returns `value`."""
-        token = self._variable.set(value)
+        binding = _Binding(value, self._variable.get(None))
+        token = self._variable.set(binding)
         try:
             yield value
         finally:
-            self._variable.reset(token)
+            try:
+                self._variable.reset(token)
+            except ValueError:  # Another thread has closed the generator that this block is in.
+                binding.withdrawn = True
+
+    def _binding(self) -> "_Binding[T] | None":
+        binding = self._variable.get(None)
+        while binding is not None and binding.withdrawn:
+            binding = binding.outer
+        return binding
 
     @overload
     def get(self) -> T: ...
@@ -36,15 +53,16 @@ class ScopedValue(Generic[T]):
     @overload
     def get(self, default: D) -> T | D: ...
 
-    def get(self, default: Any = _UNBOUND) -> Any:
+    def get(self, default: object = _UNBOUND) -> object:
         """The innermost binding. Without one, return `default` or raise `LookupError`."""
-        value = self._variable.get(default)
+        binding = self._binding()
+        value = default if binding is None else binding.value
         if value is _UNBOUND:
             raise LookupError(f"{self!r} is not bound here; call get() inside its bind() block.")
         return value
 
     def is_bound(self) -> bool:
-        return self._variable.get(_UNBOUND) is not _UNBOUND
+        return self._binding() is not None
 
     def __repr__(self) -> str:
         return f"ScopedValue({self._variable.name!r})"

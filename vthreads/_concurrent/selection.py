@@ -7,9 +7,7 @@ from random import Random
 from typing import Any, TypeVar
 
 from vthreads._concurrent.channel import CLOSED, Branch, Case
-from vthreads._core.host import hosts
-from vthreads._core.waiter import Waiter
-from vthreads._os.native import get_ident
+from vthreads._core import Waiter, atomic, current_host
 from vthreads._sync.lock import Lock
 from vthreads._sync.waits import deadline_after
 
@@ -50,10 +48,11 @@ def select(*cases: Case[T], timeout: float | None = None) -> tuple[int, T]:
             return index, parcel[0]
 
 
+@atomic
 def _select_once(cases: tuple[Case[Any], ...], order: list[int], deadline: float | None) -> Any:
     branches: list[Branch] = []
     held: list[Lock] = []
-    waiter = Waiter(hosts[get_ident()], _Selection(cases))
+    waiter = Waiter(current_host(), _Selection(cases))
     try:
         try:
             # With all the locks held, nobody can meet one case while another is being tried.

@@ -1,6 +1,6 @@
 """Slots: a bound on how many things run at once, with a queue in which waiting costs no thread.
 
-There is no lock, so Ctrl-C cannot leave one held. Whoever adds a claim or frees a slot looks
+There is no lock. Whoever adds a claim or frees a slot looks
 afterwards for a pair to match, so of two that race, one sees the other.
 """
 
@@ -8,6 +8,8 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable
+
+from vthreads._core import atomic
 
 Claim = Callable[[], bool]  # is given a slot, and returns False if it has no use for it
 
@@ -41,15 +43,18 @@ class Slots:
         """Take a slot, if one is free and nobody is queued for it."""
         return not self._claims and self._take()
 
+    @atomic
     def enqueue(self, claim: Claim) -> None:
         """Have `claim` called in its turn, by whichever thread finds it a slot."""
         self._claims.append(claim)
         self._match()
 
+    @atomic
     def release(self) -> None:
         self._freed.append(None)
         self._match()
 
+    @atomic
     def lift(self) -> None:
         """End the bound, and so call every claim."""
         self._limit = math.inf
@@ -65,5 +70,5 @@ class Slots:
             else:
                 used = claim()
             finally:
-                if not used:  # also after Ctrl-C, since a lost slot could hang the queue
+                if not used:  # A claim may also raise, and a lost slot could hang the queue.
                     self._freed.append(None)

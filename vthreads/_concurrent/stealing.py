@@ -18,13 +18,20 @@ from weakref import WeakSet
 
 from vthreads import _config
 from vthreads._concurrent.unseen import Unseen
-from vthreads._core.host import Host, current_host, current_task
-from vthreads._core.runtime import runtime
-from vthreads._core.task import Task
+from vthreads._core import (
+    Host,
+    Task,
+    atomic,
+    carrier_of,
+    current_host,
+    current_task,
+    join,
+    runtime,
+    spawn,
+)
 from vthreads._errors import Interrupted
-from vthreads._os import native
-from vthreads._sync import waits
-from vthreads._threads.thread import prepare
+from vthreads._os import unpatched
+from vthreads._threads.spawning import prepare
 
 _DEEPEST_IN_PLACE = 48  # tasks on one stack; the next gets a new thread, and a new recursion limit
 _DEEPEST = 100_000  # tasks that wait for each other in all; beyond it the recursion has no end
@@ -87,7 +94,7 @@ class Crew:
         self.aborted = False
         self.submissions = Lane(self)  # from threads that are not workers
         self.unseen: WeakSet[Unseen] = WeakSet()
-        self.mutex = native.Mutex()  # guards `unseen`, `_past_steals`, and changes to `_lanes`
+        self.mutex = unpatched.Mutex()  # guards `unseen`, `_past_steals`, and changes to `_lanes`
         self._fifo = fifo
         self._daemon = daemon
         self._lanes: dict[Host, Lane] = {}  # replaced, never changed
@@ -97,10 +104,12 @@ class Crew:
         self._workers: dict[Task, None] = {}
 
     @property
+    @atomic
     def steals(self) -> int:
         with self.mutex:
             return self._past_steals + sum([lane.steals for lane in self._lanes.values()])
 
+    @atomic
     def post_standby(self) -> None:
         try:
             self._vacancy.pop()
@@ -122,19 +131,15 @@ class Crew:
             self._start(self._work_on, task)
 
     def _start(self, fn: Callable[..., None], *args: object) -> None:
-        host = current_host()
-        _, task = prepare(host, fn, args, None, None)
+        _, task = prepare(fn, args, None, None)
         task.daemon = self._daemon
         try:
             self._workers[task] = None
-            self.pool.submit(task, host)
+            spawn(task, self.pool)
         except BaseException:
             self._workers.pop(task, None)
             raise
-        for carrier in self.pool.open:
-            if carrier.sleeping:
-                carrier.rouse()  # to steal the worker now, and not at the monitor's next look
-                break
+        self.pool.wake_idle_carrier()
 
     def _declare_vacancy(self) -> None:
         self._vacancy.append(True)
@@ -144,17 +149,18 @@ class Crew:
     # On a worker.
 
     def _enlist(self) -> Worker:
-        task = current_task()
-        lane = self._lanes.get(task.carrier) or self._add_lane(task.carrier)
-        worker = task.thread._vthreads_worker = Worker(lane)
+        carrier = current_host()
+        worker = Worker(self._lanes.get(carrier) or self._add_lane(carrier))
+        carrier.task.thread._vthreads_worker = worker  # type: ignore[union-attr]
         return worker
 
+    @atomic
     def _add_lane(self, carrier: Host) -> Lane:
         lane = Lane(self)
         with self.mutex:
             lanes = {carrier: lane}
             for other, its_lane in self._lanes.items():
-                if other.dead and not its_lane.queue:  # a spare that has retired
+                if other.gone and not its_lane.queue:  # a spare that has retired
                     self._past_steals += its_lane.steals
                 else:
                     lanes[other] = its_lane
@@ -163,6 +169,8 @@ class Crew:
 
     def _work(self) -> None:
         me = current_task()
+        carrier = carrier_of(me)
+        assert carrier is not None
         try:
             worker = self._enlist()
             self._declare_vacancy()
@@ -170,8 +178,8 @@ class Crew:
                 self._cover_the_rest()
                 self._run(task, worker, me)
                 task = None
-                me.interrupted = False  # if it was meant for that task
-                if me.carrier.started > 1 and self._cover_the_rest():
+                me.interruption = None  # if it was meant for that task
+                if carrier.started > 1 and self._cover_the_rest():
                     return  # let the carrier see to its parked threads; the standby goes on
         finally:
             self._retire(me)
@@ -193,7 +201,7 @@ class Crew:
             task._fj_withdraw(Interrupted())
         else:
             # A pin is blamed on this. Blamed on `_work`, each later worker would get a carrier.
-            me.fn = task.compute
+            me.target = task.compute
             worker.depth = task._fj_depth
             worker.ceiling = worker.depth + _DEEPEST_IN_PLACE
             task._fj_execute(worker)
@@ -230,11 +238,15 @@ class Crew:
             self.pool.close()
 
     def report_unseen(self) -> None:
-        with self.mutex:
-            failures = list(self.unseen)
-        for failure in failures:
+        for failure in self._unseen_failures():
             failure.report()
 
+    @atomic
+    def _unseen_failures(self) -> list[Unseen]:
+        with self.mutex:
+            return list(self.unseen)
+
+    @atomic
     def abort(self) -> None:
         """Interrupt the running tasks; fail their forks, and every task that has not started."""
         self.aborted = True
@@ -246,7 +258,7 @@ class Crew:
     def wait_until_idle(self) -> None:
         while workers := self._workers.copy():
             for worker in workers:
-                waits.join(worker, None)
+                join(worker)
                 self._workers.pop(worker, None)  # as it does itself, unless left behind by a fork
 
 

@@ -1,1 +1,108 @@
-"""The scheduler. Only this package knows greenlet."""
+"""The scheduler. The names here are the only way in, and only this package knows greenlet.
+
+Locks, sockets and the toolkit are built on them as a user could build them:
+
+    @atomic
+    def wait_for_it():
+        waiter = Waiter(current_host(), "it")
+        publish(waiter)  # Another thread will call `waiter.wake()`, in a section of its own.
+        if not has_happened():
+            waiter.wait(deadline)
+"""
+
+from vthreads._core import lifecycle, notices
+from vthreads._core.cancellation import Alarm, NoPreemption, Shield, postpone
+from vthreads._core.current import (
+    Pinned,
+    current_host,
+    current_task,
+    known_hosts,
+    task_of_platform_thread,
+)
+from vthreads._core.descriptors import (
+    Duplicate,
+    before_close,
+    before_receiving,
+    reactor_of,
+    wait_fd,
+    wait_fds,
+)
+from vthreads._core.monitor import collector, pins
+from vthreads._core.monitor.preemption import allow_while_holding_locks
+from vthreads._core.parking_lot import ParkingLot, join
+from vthreads._core.runtime import next_ident, number_of, runtime
+from vthreads._core.scheduler.carrier import Carrier, call_on_mount, use_context
+from vthreads._core.scheduler.compensation import BlockingCall
+from vthreads._core.scheduler.pool import Pool
+from vthreads._core.spawning import (
+    blocking,
+    blocking_unbounded,
+    carrier_of,
+    pool_for,
+    spawn,
+    yield_if_overrun,
+)
+from vthreads._core.stacks import hold_parked_references, innermost_frames, parked_frame
+from vthreads._core.task import Host, Task, TaskState, name_of
+from vthreads._core.waiter import FileWaiter, Waiter, raise_later
+from vthreads._cpython.sections import atomic, atomic_step, call_out
+
+__all__ = [
+    # Who is running.
+    "Host",
+    "Task",
+    "TaskState",
+    "current_host",
+    "current_task",
+    "task_of_platform_thread",
+    # Atomic sections.
+    "atomic",
+    "atomic_step",
+    "call_out",
+    "raise_later",
+    # Starting work.
+    "Pool",
+    "blocking",
+    "blocking_unbounded",
+    "next_ident",
+    "pool_for",
+    "spawn",
+    "use_context",
+    # Waiting.
+    "ParkingLot",
+    "Waiter",
+    "join",
+    "yield_if_overrun",
+    # Waiting for descriptors.
+    "Duplicate",
+    "FileWaiter",
+    "before_close",
+    "before_receiving",
+    "reactor_of",
+    "wait_fd",
+    "wait_fds",
+    # Cancellation and preemption.
+    "Alarm",
+    "NoPreemption",
+    "Pinned",
+    "Shield",
+    "allow_while_holding_locks",
+    "call_on_mount",
+    "postpone",
+    # The process.
+    "collector",
+    "hold_parked_references",
+    "lifecycle",
+    "notices",
+    "runtime",
+    # Looking inside.
+    "BlockingCall",
+    "Carrier",
+    "carrier_of",
+    "innermost_frames",
+    "known_hosts",
+    "name_of",
+    "number_of",
+    "parked_frame",
+    "pins",
+]

@@ -8,12 +8,13 @@ A mapping is never freed. As the system's idents are, ours are used again once t
 ended, so that a server which starts threads for months does not run out of address space.
 """
 
-import ctypes
 import itertools
-import mmap
 from collections.abc import Callable, Iterable
+from mmap import MAP_PRIVATE, mmap
 
-from vthreads._os import capi, native
+from vthreads._cpython import buffers
+from vthreads._cpython.sections import atomic
+from vthreads._os import unpatched
 
 _BITS = 20  # A mapping holds about a million idents.
 _STEP = 8
@@ -29,7 +30,7 @@ class Idents:
         self._count = itertools.count(1)
         self._mappings: list[range] = []  # The idents in each mapping.
         self._batches: dict[int, range] = {}  # The mapping that each batch of threads draws from.
-        self._mutex = native.Mutex()  # It guards additions to both.
+        self._mutex = unpatched.Mutex()  # It guards additions to both.
 
     def next(self) -> int:
         count = next(self._count)
@@ -51,8 +52,9 @@ class Idents:
         return None
 
     def after_fork(self) -> None:
-        self._mutex = native.Mutex()
+        self._mutex = unpatched.Mutex()
 
+    @atomic
     def _open_batch(self, batch: int) -> range:
         with self._mutex:
             if batch not in self._batches:
@@ -68,11 +70,9 @@ class Idents:
     def _new_mapping(self) -> range:
         size = _STEP << self._bits
         try:
-            memory = mmap.mmap(-1, size + 2 * _MARGIN, flags=mmap.MAP_PRIVATE)
+            memory = mmap(-1, size + 2 * _MARGIN, flags=MAP_PRIVATE)
         except OSError as error:
             raise RuntimeError(f"can't start new thread: {error.strerror}") from error
-        first_byte = ctypes.c_char.from_buffer(memory)
-        capi.incref(first_byte)  # libc may be handed an ident until the process ends.
-        start = ctypes.addressof(first_byte) + _MARGIN
+        start = buffers.hold_forever(memory) + _MARGIN
         self._mappings.append(range(start, start + size, _STEP))
         return self._mappings[-1]

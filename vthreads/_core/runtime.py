@@ -1,61 +1,49 @@
-"""The runtime: what all pools share, started with the first virtual thread and reset by fork."""
+"""The runtime: what all pools share. It starts with the first virtual thread; a fork resets it."""
 
-import itertools
-import os
 from collections import Counter
-from collections.abc import Callable, Iterator
-from types import FrameType
-from typing import Any, NoReturn
 
 import greenlet
 
 from vthreads import _config
-from vthreads._core import collector, notices, pins
-from vthreads._core.carrier import Carrier, errands
-from vthreads._core.host import Host, hosts
+from vthreads._core import lifecycle, notices
+from vthreads._core.current import hosts
 from vthreads._core.idents import Idents
-from vthreads._core.monitor import Monitor
-from vthreads._core.pool import Pool, tasks_on
-from vthreads._core.task import Task
-from vthreads._os import capi, frames, native, thread_state
+from vthreads._core.lifecycle import Stage
+from vthreads._core.monitor.monitor import Monitor
+from vthreads._core.platform_host import PlatformHost
+from vthreads._core.scheduler.carrier import Carrier, PoolState
+from vthreads._core.scheduler.pool import Pool, tasks_on
+from vthreads._core.task import ACTIVE, GONE, HALTED, LEFT_BEHIND, Task
+from vthreads._cpython import interpreter, signals, tripwire
+from vthreads._cpython.sections import atomic
+from vthreads._os import unpatched
 
 _HALTING_MILLISECONDS = 1000
 
 
-def _waiting_for_a_carrier() -> Iterator[None]:
-    yield
-
-
-_UNSTARTED: Any = _waiting_for_a_carrier()  # lends its frame to threads that have none yet
-
-
 class Runtime:
     def __init__(self) -> None:
-        # Set by the layers above.
-        self.on_start: list[Callable[[], object]] = []
-        self.collect: Callable[[int], int] = native.collect
-        self.wait_for_threads: Callable[[], object] = int
-        self.lost_idents: set[int | None] = set()  # of the threads that forks have left behind
-        self._left_behind: list[object] = []
         self.idents = Idents(lambda: (task.ident for task in self.tasks()))
+        self._left_behind: list[object] = []
         self._reset()
 
     def _reset(self) -> None:
-        self.pid = os.getpid()
-        self.monitor = Monitor(self)
+        self.monitor = Monitor(lambda: self.pools)
         self.default: Pool | None = None
         self.pools: tuple[Pool, ...] = ()
         self.max_threads = 0
-        self.past_counts: Counter[str] = Counter()  # of the pools that have ended
+        self.past_counts: Counter[str] = Counter()  # These are from the pools that have ended.
         self._started = False
-        self._mutex = native.Mutex()  # guards all of the above
+        self._mutex = unpatched.Mutex()  # It guards all of the above.
 
+    @atomic
     def default_pool(self) -> Pool:
         with self._mutex:
             if self.default is None:
                 self.default = self.new_pool(_config.pool_settings())
             return self.default
 
+    @atomic
     def new_pool(self, settings: _config.PoolSettings) -> Pool:
         with self._mutex:
             if not self._started:
@@ -71,21 +59,10 @@ class Runtime:
         # After an OS thread ends, greenlet may search the heap for a last reference to its hub, and
         # free that if it finds none. If another thread drops it meanwhile, it is freed twice.
         greenlet.enable_optional_cleanup(False)  # type: ignore[attr-defined]
-        for hook in self.on_start:
-            hook()
-        probed = native.Signal()
-        native.start_thread(self._probe_then_collect, (probed,))
-        probed.wait()
-        thread_state.layout()
-        native.start_thread(self.monitor.run, ())
+        lifecycle.watch_process()
+        lifecycle.first_thread.run()
+        unpatched.start_thread(self.monitor.run, ())
         self._started = True
-
-    def _probe_then_collect(self, probed: native.Signal) -> None:
-        try:
-            thread_state.layout()
-        finally:
-            probed.send()
-        collector.run(self.collect)
 
     def forget(self, pool: Pool) -> None:
         with self._mutex:
@@ -93,14 +70,15 @@ class Runtime:
                 self.past_counts = self.past_counts + pool.counts
             self.pools = tuple(other for other in self.pools if other is not pool)
 
+    @atomic
     def set_limit(self, max_threads: int) -> None:
         with self._mutex:
             self.max_threads = max_threads
-            rosters = sum(len(pool.regular) for pool in self.pools)
+            registries = sum(len(pool.regular) for pool in self.pools)
             for pool in self.pools:
-                # Half of the limit is shared out, so the rosters are summed only when near it.
+                # Half of the limit is shared out, so that threads are counted only when near it.
                 crowded = pool.closed or self.thread_count() > max_threads // 2
-                pool.quota = 0 if crowded else max_threads // (2 * rosters)
+                pool.quota = 0 if crowded else max_threads // (2 * registries)
 
     def check_room(self) -> None:
         count = self.thread_count()
@@ -114,104 +92,68 @@ class Runtime:
                 pool.quota = 0
 
     def thread_count(self) -> int:
-        return sum(len(carrier.roster) for pool in self.pools for carrier in pool.regular)
+        return sum(len(carrier.registry) for pool in self.pools for carrier in pool.regular)
 
     def carriers(self) -> list[Carrier]:
         return [carrier for pool in self.pools for carrier in pool.carriers]
 
     def tasks(self) -> list[Task]:
         """Every virtual thread that has not ended."""
-        return tasks_on(carrier for pool in self.pools for carrier in pool.regular)
-
-    def frames(self, running: dict[int, FrameType]) -> dict[int, FrameType]:
-        """Each thread's innermost frame by ident, given those of the OS threads."""
-        found = {}
-        for task in self.tasks():
-            frame = getattr(getattr(task, "greenlet", None), "gr_frame", None)
-            found[task.ident] = frame or _UNSTARTED.gi_frame
-        for os_ident, frame in running.items():
-            host = hosts.get(os_ident)
-            found[os_ident if host is None else host.task.ident] = frame
-        return found
-
-    def hold_frames(self, phase: str, info: object) -> None:
-        """A `gc` callback: keep alive what parked frames use, which the collector cannot see."""
-        frames.holds.clear()
-        if phase == "start":
-            held: dict[int, object] = {}
-            frames.holds.append(held)
-            mounted = [task for task in self.tasks() if task.carrier]
-            with capi.world_stopped():
-                parked = (task.greenlet.gr_frame for task in mounted if hasattr(task, "greenlet"))
-                # A running thread may park before the collection starts.
-                running = (each.tripwire.frame() for each in self.carriers() if each.tripwire)
-                held.update(frames.uncounted(itertools.chain(parked, running)))
+        return tasks_on([carrier for pool in self.pools for carrier in pool.regular])
 
     def find(self, ident: int) -> Task | None:
         for pool in self.pools:
             for carrier in pool.regular:
-                task = carrier.roster.get(ident)
+                task = carrier.registry.get(ident)
                 if task is not None:
                     return task
         return None
 
-    def after_fork(self) -> Task:
-        """In a child: leave every other thread behind, and return the one that forked.
+    def after_fork(self) -> None:
+        """In a child: leave every thread behind but the one that forked.
 
         That one is now a platform thread, and the main one. Parked greenlets are kept, since
         freeing one would run the rest of its code.
         """
-        ident = native.get_ident()
+        ident = unpatched.get_ident()
         survivor = hosts[ident]
         self._left_behind.append((self.pools, dict(hosts)))
         for pool in self.pools:
-            pool.closed, pool.quota = True, 0
+            pool.refuse_tasks(PoolState.CLOSED)
         for carrier in self.carriers():
-            carrier.dead = carrier.sleeping = True
-            carrier.watches.poller.bell.close()
-            carrier.watches.poller.close()
+            carrier.state, carrier.sleeping = GONE, True
+            carrier.reactor.poller.bell.close()
+            carrier.reactor.poller.close()
         task = survivor.task
         for other in (*self.tasks(), *(host.task for host in hosts.values())):
             if other is not task:
-                other.done = True
-                self.lost_idents.add(other.ident)
+                other.state = LEFT_BEHIND
         for host in hosts.values():
-            host.dead = True
+            host.state = GONE
         hosts.clear()
         if task.virtual:
-            del task.roster
-            survivor = Host(task)
-        survivor.dead = False
+            task.virtual = False
+            survivor = PlatformHost(task)
+        survivor.state = ACTIVE
         hosts[ident] = survivor
-        collector.after_fork()
-        notices.after_fork()
-        pins.places.clear()
-        errands.clear()
         self.idents.after_fork()
         self._reset()
-        return task
 
-    def freeze(self) -> None:
+    def halt(self) -> None:
         """At exit: stop daemon threads, each at its next switch or tripwire."""
         self.monitor.report_open_pins()
         notices.flush()
         carriers = self.carriers()
         for pool in self.pools:
-            pool.closed, pool.quota = True, 0
+            pool.refuse_tasks(PoolState.EXITING)
         for carrier in carriers:
-            carrier.frozen, carrier.hub_due = True, 0.0
-            carrier.rouse()
+            carrier.hub_due = 0.0
+            carrier.wake()
         for _ in range(_HALTING_MILLISECONDS):
-            if all(carrier.halted or carrier.pinned or carrier.dead for carrier in carriers):
+            if all(carrier.state in (HALTED, GONE) or carrier.pinned for carrier in carriers):
                 break
-            native.sleep(0.001)
-        capi.incref(self)  # freeing a parked greenlet would run the rest of its code
-
-    def end_forked_process(self, task: Task) -> NoReturn:
-        """The thread that forked has ended in the child, which ends with its other threads."""
-        task.finish()
-        self.wait_for_threads()
-        os._exit(0)
+            unpatched.sleep(0.001)
+        interpreter.keep_forever(self)  # Freeing a parked greenlet would run the rest of its code.
 
 
 runtime = Runtime()
@@ -221,3 +163,9 @@ next_ident = runtime.idents.next
 def number_of(ident: int) -> int:
     """What people are shown in place of a virtual thread's ident, which is a long address."""
     return runtime.idents.number_of(ident) or ident
+
+
+lifecycle.reset_in_child.add(Stage.INTERPRETER, signals.after_fork)
+lifecycle.reset_in_child.add(Stage.INTERPRETER, tripwire.after_fork)
+lifecycle.reset_in_child.add(Stage.RUNTIME, runtime.after_fork)
+lifecycle.last_step.add(Stage.RUNTIME, runtime.halt)

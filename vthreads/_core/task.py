@@ -1,101 +1,256 @@
-"""A task: the runtime's record of one thread, virtual or platform.
+"""A task, which is the runtime's record of one thread; and a host, the OS thread that runs it.
 
-    unstarted ──mount──► running ◄──► parked, preempted or compensated
-                            └──► done
-
-Fields belong to the task's own thread unless their comment says otherwise.
+A task's fields belong to its own thread unless their comment says otherwise.
 """
 
-from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING, Any
+import enum
+import functools
+from collections import deque
+from collections.abc import Callable, Sequence
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
+from typing import Protocol
 
-from vthreads._os.sections import atomic_step
+from greenlet import greenlet
 
-if TYPE_CHECKING:
-    from vthreads._core.alarms import Alarm
-    from vthreads._core.waiter import Waiter
+from vthreads._cpython.async_exceptions import Error
+from vthreads._cpython.sections import atomic
+from vthreads._errors import Interrupted
+
+
+class TaskState(enum.IntEnum):
+    """NEW ──spawn──► QUEUED ──first mount──► STARTED ──its function ends──► DONE
+
+    A platform thread begins as STARTED. A NEW task that will never run goes straight to DONE. In a
+    forked child, every task but the one that forked becomes LEFT_BEHIND.
+    """
+
+    NEW = 0
+    QUEUED = 1
+    STARTED = 2
+    DONE = 3
+    LEFT_BEHIND = 4
+
+
+NEW, QUEUED, STARTED, DONE, LEFT_BEHIND = TaskState  # Reading a global is faster than a member.
+
+
+class HostState(enum.Enum):
+    """ACTIVE ◄──► DOZING; ACTIVE ──at exit──► HALTED; any ──retire, or fork──► GONE
+
+    Only a carrier dozes or halts. It dozes when it has been idle long enough for the monitor to
+    sleep too.
+    """
+
+    ACTIVE = "active"
+    DOZING = "dozing"
+    HALTED = "halted"
+    GONE = "gone"
+
+
+ACTIVE, DOZING, HALTED, GONE = HostState
+
+
+class Owner(Protocol):
+    """The object that stands for a thread, and receives its outcome."""
+
+    _vthreads_value: object
+
+    def _vthreads_fail(self, error: BaseException) -> None: ...
+
+
+class Wait(Protocol):
+    """What a task, its host and other threads see of a `Waiter`."""
+
+    host: "Host"
+    ticket: list["Task"]
+    on: object
+    value: object
+    deadline: float | None
+
+    def wake(self, value: object = True) -> bool: ...
+
+
+class CancelScope:
+    """A block that changes how its thread's waits can end: an `Alarm` or a `Shield`."""
+
+    __slots__ = ()
+
+    shields = False
+
+    def due_at(self) -> float | None:
+        """When it will interrupt a wait, if it ever will."""
+        return None
+
+    def deliver(self) -> Interrupted:
+        raise NotImplementedError
 
 
 class Task:
     __slots__ = (
-        "alarms",
         "args",
         "carrier",
         "daemon",
-        "done",
         "fn",
         "greenlet",
         "ident",
-        "interrupted",
+        "interruption",
         "joiners",
-        "masks",
+        "no_preemption",
         "permit",
-        "roster",
+        "registry",
+        "scopes",
         "since",
+        "state",
+        "target",
         "thread",
+        "virtual",
         "waiter",
     )
 
-    # Set on a virtual task only: by the pool when it is submitted, or when it first mounts.
-    roster: dict[int, "Task"]
-    greenlet: Any
-    since: float  # on any task: when it last unmounted or blocked
+    # These have no value until they are first needed.
+    registry: dict[int, "Task"]  # The table that lists it from its spawn until it is done.
+    greenlet: greenlet  # Where it goes on when it is next mounted.
+    since: float  # When it last unmounted or blocked.
 
-    @atomic_step
     def __init__(
         self,
-        thread: Any,
-        fn: Callable[..., Any] | None,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any] | None,
+        thread: Owner | None,
+        fn: Callable[..., object] | None,
+        args: tuple[object, ...],
+        target: object,
         daemon: bool,
         ident: int,
     ) -> None:
-        # `thread` receives `fn`'s result as `_value` and its exception through `_fail`.
         self.thread = thread
-        self.fn: Any = partial(fn, **kwargs) if kwargs and fn is not None else fn
-        self.args: Any = args
+        self.fn = fn
+        self.args = args
+        self.target = target  # This is the user's function, which `fn` may only lead to.
         self.daemon = daemon
         self.ident = ident
-        self.carrier: Any = None  # where it mounted; None if unstarted or a platform thread
-        self.waiter: Waiter | None = None  # read by any thread
-        self.done = False  # read by any thread
-        self.joiners: list[Waiter] = []  # any thread adds itself, then checks `done`
-        self.interrupted: Any = False  # True, or another exception to raise; set by any thread
-        self.permit = False  # set by any thread
-        self.alarms: tuple[Alarm, ...] = ()  # outermost first
-        self.masks = 0  # counts SHIELD and NO_PREEMPTION blocks
+        self.virtual = True
+        self.scopes: Sequence[CancelScope] = ()  # They are outermost first. Any thread may remove.
+        self.no_preemption = 0  # It counts the blocks that the thread is in.
+        # Any thread may read these.
+        self.state = NEW
+        self.carrier: Host | None = None  # It is set when a virtual thread first mounts.
+        self.waiter: Wait | None = None
+        # Any thread may write these.
+        self.joiners: list[Wait] = []  # A joiner adds itself, and then checks `done`.
+        self.interruption: Error | None = None  # The next wait raises this.
+        self.permit = False
+
+    @classmethod
+    def of_platform(cls, ident: int, thread: Owner | None = None, daemon: bool = True) -> "Task":
+        task = cls(thread, None, (), None, daemon, ident)
+        task.virtual, task.state = False, STARTED
+        return task
 
     @property
-    @atomic_step
-    def virtual(self) -> bool:
-        return hasattr(self, "roster")
+    def done(self) -> bool:
+        return self.state >= DONE
 
-    @atomic_step
+    def active_scopes(self) -> tuple[bool, Sequence[CancelScope]]:
+        """Whether it is shielded, and the alarms that can end a wait, outermost first."""
+        scopes = self.scopes[:]
+        for index in range(len(scopes) - 1, -1, -1):
+            if scopes[index].shields:
+                return True, scopes[index + 1 :]
+        return False, scopes
+
+    @property
+    def has_alarms(self) -> bool:
+        return bool(self.scopes and self.active_scopes()[1])
+
     def nudge(self) -> None:
-        """From any thread: make the task look again at why it waits."""
+        """From any thread, inside a section: make the task look again at why it waits."""
         waiter = self.waiter
         if waiter is not None:
             waiter.host.nudge(self)
 
-    @atomic_step
-    def interrupt(self, error: object = True) -> None:
-        self.interrupted = error
+    @atomic
+    def interrupt(self, error: Error = Interrupted) -> None:
+        self.interruption = error
         self.nudge()
 
-    @atomic_step
+    @atomic
     def finish(self) -> None:
-        self.done = True
+        """End a task that no carrier runs: a platform thread's, or one that never started."""
+        self.thread = self.fn = self.target = None
+        self.args = ()
+        self.state = DONE
+        self.wake_joiners()
+
+    def wake_joiners(self) -> None:
         while self.joiners:
             try:
                 joiner = self.joiners.pop()
-            except IndexError:  # the last one timed out meanwhile
+            except IndexError:  # The last one has just timed out.
                 return
             joiner.wake()
 
+    def kind_of_work(self) -> CodeType | str:
+        """What threads that will make the same calls have in common. It runs no user code."""
+        target = self.target
+        while type(target) in (functools.partial, MethodType):
+            target = target.__func__ if type(target) is MethodType else target.func  # type: ignore[attr-defined]
+        if type(target) is FunctionType:
+            return target.__code__
+        if type(target) is BuiltinFunctionType:
+            return target.__name__
+        return _name_of_class(type(target))
 
-# `Task.masks` holds two counters.
-SHIELD = 1
-NO_PREEMPTION = 1 << 16
-SHIELDS = NO_PREEMPTION - 1
+
+def name_of(thread: object) -> str | None:
+    """A thread's name, read without running its class's `__getattr__` or failing with it."""
+    try:
+        name = object.__getattribute__(thread, "_name")
+    except Exception:
+        return None
+    return str.__str__(name) if issubclass(type(name), str) else None
+
+
+_name_of_class: Callable[[type], str] = vars(type)["__qualname__"].__get__
+
+
+class Host:
+    """An OS thread, with the task that runs on it now and its way of blocking that task.
+
+    A `PlatformHost` blocks the OS thread, and a `Carrier` switches to another virtual thread. The
+    current task belongs to the host, not to the current greenlet, because users run greenlets too.
+    The methods must be called inside an atomic section.
+    """
+
+    __slots__ = ("cooperative", "is_carrier", "ready", "sleeping", "state", "task")
+
+    def __init__(self, task: Task, ready: deque[Task], is_carrier: bool) -> None:
+        self.task = task
+        self.is_carrier = is_carrier
+        # While this count is not 0, patched calls wait in the runtime and not in C. A carrier's
+        # always do. A platform thread's do only if something other than the kernel may end them.
+        self.cooperative = int(is_carrier)
+        self.state = ACTIVE
+        # A wake-up is the same two steps for every host: add to `ready`, and wake it if `sleeping`.
+        self.ready = ready
+        self.sleeping = not is_carrier
+
+    @property
+    def gone(self) -> bool:
+        return self.state is GONE
+
+    def nudge(self, task: Task) -> None:
+        """From any thread. A nudge is only a hint, so whoever blocks checks again and loops."""
+        self.ready.append(task)
+        if self.sleeping:
+            self.wake()
+
+    def wake(self) -> bool:
+        """From any thread: end this OS thread's sleep. Return False if it is gone."""
+        raise NotImplementedError
+
+    def block(self, waiter: Wait | None, deadline: float | None) -> None:
+        """Stop the current task until a nudge, or until `deadline`."""
+        raise NotImplementedError
+
+    def yield_now(self) -> None:
+        """Let other threads run."""
+        raise NotImplementedError

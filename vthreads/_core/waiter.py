@@ -1,59 +1,55 @@
-"""A waiter: one thread's single wait, ended by exactly one of wake, timeout or interrupt.
+"""A waiter: one thread's single wait, ended by exactly one of wake, timeout or exception.
 
 Each wait makes a new waiter, so a late wake-up can never end the next wait. The waiter holds one
 ticket, and taking it is one atomic `list.pop`. Wakers compete for it with the owner, who takes it
-to time out or to be interrupted. Waking takes no lock, so a signal handler or finalizer may do it.
+to time out or to raise. Waking takes no lock, so a signal handler or finalizer may do it.
 
-To wait: make a waiter, publish it, check the condition once more, `wait`, and unpublish it.
+To wait: make a waiter, publish it, check the condition once more, `wait`, and unpublish it. All of
+that, and every `wake`, must be inside an atomic section.
 """
 
 from collections.abc import Sequence
-from time import monotonic
-from typing import Any
+from typing import Protocol
 
-from vthreads._core.host import Host
-from vthreads._core.task import SHIELDS, Task
-from vthreads._errors import Interrupted
-from vthreads._os.sections import atomic_step
+from vthreads._core.task import GONE, Host, Task
+from vthreads._cpython import signals
+from vthreads._cpython.sections import atomic
+from vthreads._os.unpatched import monotonic
 
 
 class Waiter:
     __slots__ = ("deadline", "host", "on", "since", "ticket", "value")
 
     deadline: float | None
-    since: float  # set if this is one of a series that a dump should show as a single wait
-    files: Any = None  # see `FileWaiter`
+    since: float  # It is set if this is one of a series that a dump should show as a single wait.
 
-    @atomic_step
     def __init__(self, host: Host, on: object) -> None:
         self.host = host
         self.ticket = [host.task]
-        self.on = on  # what a dump shows: a lock, a thread, or a few words
-        self.value: Any = None
+        self.on = on  # This is what a dump shows: a lock, a thread, or a few words.
+        self.value: object = None
 
-    @atomic_step
-    def wake(self, value: Any = True) -> bool:
+    def wake(self, value: object = True) -> bool:
         """End the wait with `value`, which is not None. Return False if it had ended already."""
         try:
             task = self.ticket.pop()
         except IndexError:
             return False
         host = self.host
-        if host.dead:  # left behind by fork
+        if host.state is GONE:  # A fork has left its thread behind.
             return False
         self.value = value
-        host.ready.append(task)  # `host.nudge`, inlined: a call is a tenth of a hand-over
+        host.ready.append(task)  # This is `host.nudge`, inlined to save a tenth of a hand-over.
         if host.sleeping:
-            host.rouse()
+            host.wake()
         return True
 
-    @atomic_step
+    @atomic
     def release(self) -> None:
-        """Wake, as `threading.Condition.notify` does it; on an error that tries the next waiter."""
+        """Wake, as `threading.Condition.notify` does it. On an error that tries the next waiter."""
         if not self.wake():
             raise RuntimeError("this wait has ended")
 
-    @atomic_step
     def cancel(self) -> bool:
         """For the owner: withdraw. Return False if a waker came first."""
         try:
@@ -62,64 +58,85 @@ class Waiter:
             return False
         return True
 
-    @atomic_step
-    def wait(self, deadline: float | None = None) -> Any:
-        """Return the waker's value, or None at `deadline`; or raise `Interrupted`.
+    def wait(self, deadline: float | None = None) -> object:
+        """Return the waker's value, or None at `deadline`; or raise, as for an interrupt.
 
-        After None or `Interrupted`, no waker has succeeded and none will.
+        After None or an exception, no waker has succeeded and none will.
         """
         host = self.host
         task = host.task
-        outer = task.waiter  # a signal handler or finalizer may wait in the middle of a wait
+        outer = task.waiter  # A signal handler or finalizer may wait in the middle of a wait.
         self.deadline = deadline
         task.waiter = self
         try:
             while self.value is None:
                 limit = deadline
-                if task.interrupted or task.alarms:
-                    limit = self._heed(task, deadline)
+                if task.interruption is not None or task.scopes:
+                    limit = self._check_cancellation(task, deadline)
                 if limit is not None and monotonic() >= limit:
                     if limit != deadline and self.ticket:
-                        continue  # an alarm has just come due
+                        continue  # An alarm has just come due.
                     if self.cancel():
                         return None
-                    limit = None  # the winner is about to nudge
-                host.block(self, limit)
+                    limit = None  # The winner is about to nudge.
+                try:
+                    host.block(self, limit)
+                except BaseException as error:
+                    if self.cancel():
+                        raise
+                    raise_later(task, error)  # What the winner has handed over must not be lost.
             value = self.value
-            self.value = None  # a timer may keep the waiter for a while
+            self.value = None  # A timer may keep the waiter for a while.
             return value
-        except BaseException:
-            self.ticket.clear()
-            raise
         finally:
             task.waiter = outer
             self.on = None
             if outer is not None:
-                outer.host.nudge(task)  # this wait may have used up a nudge meant for that one
+                outer.host.nudge(task)  # This wait may have used up a nudge meant for that one.
 
-    @atomic_step
-    def _heed(self, task: Task, limit: float | None) -> float | None:
-        """Deliver an interrupt or alarm that is due. Return when to look again."""
-        if task.interrupted and not task.masks & SHIELDS and self.cancel():
-            error, task.interrupted = task.interrupted, False
-            raise Interrupted if isinstance(error, bool) else error
-        for alarm in task.alarms:
-            due = alarm.deadline
-            if due is not None and not alarm.delivered:
+    def _check_cancellation(self, task: Task, limit: float | None) -> float | None:
+        """Raise an interrupt or an alarm that is due. Return when to look again."""
+        shielded, alarms = task.active_scopes()
+        error = task.interruption
+        if error is not None and not shielded and self.cancel():
+            task.interruption = None
+            raise error
+        for alarm in alarms:
+            due = alarm.due_at()
+            if due is not None:
                 if due <= monotonic() and self.cancel():
                     raise alarm.deliver()
                 if limit is None or due < limit:
                     limit = due
         return limit
 
-    @atomic_step
     def __lt__(self, other: object) -> bool:
-        """Breaks ties in the timer heap."""
+        """This breaks ties in the timer heap."""
         return False
+
+
+class Replacement(Protocol):
+    """What a call goes on with after another thread has closed its descriptor."""
+
+    closed: int
+    fd: int
+
+    def release(self) -> None: ...
 
 
 class FileWaiter(Waiter):
     """A wait for descriptors."""
 
-    files: Sequence[tuple[int, int]] | None = None  # with their events, for a platform thread
-    kept: Any = None  # duplicates of those that are closed meanwhile
+    files: Sequence[tuple[int, int]] = ()  # A platform thread polls these, with their events.
+    replacements: list[Replacement] | None = None
+
+
+def raise_later(task: Task, error: BaseException) -> None:
+    """Keep an exception of the current task that has come when its section cannot be left.
+
+    The main thread raises it as the section ends, and any other at its next wait or preemption.
+    """
+    if signals.is_main_thread():
+        signals.raise_after_section(error)
+    else:
+        task.interruption = error

@@ -6,16 +6,13 @@ the length of its answer on a line, then the answer in UTF-8.
 """
 
 import contextlib
-import os
 import stat
 
-from vthreads._os.patching import original
+from vthreads._os.unpatched import os
 
 BASES = ("/tmp", "/dev/shm")  # a container with a read-only root has only the second
 REQUESTS = {"text": b"text\n", "json": b"json\n", "summary": b"summary\n"}
 ACCEPTED = b"vthreads 1\n"
-
-_lstat, _mkdir = original(os.lstat), original(os.mkdir)
 
 
 def folder_in(base: str) -> str:
@@ -28,7 +25,7 @@ def socket_in(folder: str, pid: int) -> str:
 
 def check_private(folder: str) -> None:
     """Anybody can make a folder of this name first, and so could pose as either end."""
-    found = _lstat(folder)
+    found = os.lstat(folder)
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o077:
         raise PermissionError(f"{folder} is not a folder that only this user can open; remove it")
 
@@ -39,7 +36,7 @@ def make_folder() -> str:
         folder = folder_in(base)
         try:
             with contextlib.suppress(FileExistsError):
-                _mkdir(folder, 0o700)
+                os.mkdir(folder, 0o700)
             check_private(folder)
         except OSError as error:
             problems.append(str(error))

@@ -3,8 +3,9 @@
 import threading
 from dataclasses import dataclass
 
-from vthreads._core.runtime import runtime
-from vthreads._threads.launch import stdlib
+from vthreads._core import runtime
+from vthreads._cpython import threads
+from vthreads._cpython.threads import stdlib
 from vthreads._threads.thread import ThreadState, state_of
 
 
@@ -30,7 +31,7 @@ class Stats:
 
 def platform_threads() -> dict[int, threading.Thread]:
     """By ident, without the stand-ins for other OS threads. `enumerate` would take a lock."""
-    known = list(dict.items(stdlib._active))
+    known = threads.platform_threads().items()
     return {ident: thread for ident, thread in known if type(thread) is not stdlib._DummyThread}
 
 

@@ -1,22 +1,20 @@
 """Keeps the inspection socket in step with the `inspect` setting, and with fork and exit."""
 
-import atexit
-import os
 import sys
 
 from vthreads import _config
-from vthreads._core import notices
-from vthreads._core.runtime import runtime
+from vthreads._core import atomic, lifecycle, notices
 from vthreads._diagnostics import pause
 from vthreads._diagnostics.server import Server
-from vthreads._os import native
+from vthreads._os import unpatched
+from vthreads._os.unpatched import os
 
-_mutex = native.Mutex()  # guards all that follows; the server's thread never takes it
+_mutex = unpatched.Mutex()  # guards all that follows; the server's thread never takes it
 _server: Server | None = None
 _forking = 0  # forks in progress, during which the server's thread is stopped
-_hooked = False
 
 
+@atomic
 def follow_setting() -> None:
     with _mutex:
         if not _config.setting("inspect"):
@@ -27,11 +25,8 @@ def follow_setting() -> None:
 
 
 def _open() -> None:
-    global _server, _hooked
-    if not _hooked:
-        _hooked = True
-        atexit.register(_close)
-        os.register_at_fork(before=_before_fork, after_in_parent=_resume, after_in_child=_in_child)
+    global _server
+    lifecycle.watch_process()
     try:
         _server = Server()
     except OSError as error:
@@ -57,6 +52,7 @@ def _warn(error: Exception) -> None:
     )
 
 
+@atomic
 def _close() -> None:
     global _server
     with _mutex:
@@ -65,6 +61,7 @@ def _close() -> None:
             server.close()
 
 
+@atomic
 def _before_fork() -> None:
     """A program with one thread must still have one when it forks, or Python warns."""
     global _forking
@@ -74,6 +71,7 @@ def _before_fork() -> None:
             _server.stop()
 
 
+@atomic
 def _resume() -> None:
     global _forking
     with _mutex:
@@ -84,7 +82,7 @@ def _resume() -> None:
 def _in_child() -> None:
     global _mutex, _server, _forking
     inherited = _server
-    _mutex, _server, _forking = native.Mutex(), None, 0
+    _mutex, _server, _forking = unpatched.Mutex(), None, 0
     pause.after_fork()
     if inherited is not None:
         inherited.drop_clients()
@@ -102,4 +100,8 @@ def _about_to_exec() -> bool:
 
 
 _config.listeners.append(follow_setting)
-runtime.on_start.append(follow_setting)
+lifecycle.first_thread.add(lifecycle.Stage.TOOLS, follow_setting)
+lifecycle.before_fork.add(lifecycle.Stage.TOOLS, _before_fork)
+lifecycle.after_fork_in_parent.add(lifecycle.Stage.TOOLS, _resume)
+lifecycle.after_fork_in_child.add(lifecycle.Stage.TOOLS, _in_child)
+lifecycle.last_step.add(lifecycle.Stage.TOOLS, _close)

@@ -6,20 +6,17 @@ Each is checked to be still ours before it is used.
 
 import _socket
 import contextlib
-import os
 import struct
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from vthreads._diagnostics import address
-from vthreads._os import native
-from vthreads._os.patching import original
+from vthreads._os.unpatched import os
 
 _Socket: Any = _socket.socket
 _accept, _bind, _listen, _connect = _Socket._accept, _Socket.bind, _Socket.listen, _Socket.connect
 close_socket = _Socket.close
-_chmod, _kill, _listdir, _unlink = map(original, (os.chmod, os.kill, os.listdir, os.unlink))
 
 
 def _new_socket(fd: int | None = None) -> Any:
@@ -50,14 +47,14 @@ def knock(path: str) -> bool:
 
 def _sweep(folder: str) -> None:
     """Remove the sockets of processes that ended without clearing up."""
-    for name in _listdir(folder):
+    for name in os.listdir(folder):
         pid = name.removesuffix(".sock")
         with contextlib.suppress(OSError, ValueError, OverflowError):
             try:
-                _kill(int(pid), 0)
+                os.kill(int(pid), 0)
             except ProcessLookupError:
                 if not knock(f"{folder}/{name}"):  # it may live in another PID namespace
-                    _unlink(f"{folder}/{name}")
+                    os.unlink(f"{folder}/{name}")
 
 
 def _is_same_user(sock: Any) -> bool:
@@ -74,24 +71,24 @@ class Listener:
         self.path = address.socket_in(self._folder, os.getpid())
         _sweep(self._folder)
         with contextlib.suppress(FileNotFoundError):
-            _unlink(self.path)  # from before an `exec`, or from an earlier process with this PID
+            os.unlink(self.path)  # from before an `exec`, or from an earlier process with this PID
         sock = _new_socket()
         try:
             _bind(sock, self.path)
-            _chmod(self.path, 0o600)
+            os.chmod(self.path, 0o600)
             _listen(sock, 128)
         except BaseException:
             close_socket(sock)
             raise
         self.fd: int = sock.detach()  # bare, so that no finalizer closes a number that is reused
-        self._descriptor = _identity(native.fstat, self.fd)
-        self._file = _identity(native.stat, self.path)
+        self._descriptor = _identity(os.fstat, self.fd)
+        self._file = _identity(os.stat, self.path)
 
     def _has_descriptor(self) -> bool:
-        return _identity(native.fstat, self.fd) == self._descriptor
+        return _identity(os.fstat, self.fd) == self._descriptor
 
     def _has_file(self) -> bool:
-        return _identity(native.stat, self.path) == self._file
+        return _identity(os.stat, self.path) == self._file
 
     def is_sound(self) -> bool:
         return self._user == os.geteuid() and self._has_descriptor() and self._has_file()
@@ -113,12 +110,12 @@ class Listener:
     def close(self) -> None:
         """Let go of the descriptor. The file stays, as a forked child must leave it."""
         if self._has_descriptor():
-            native.close(self.fd)
+            os.close(self.fd)
         self.fd = -1
 
     def remove(self) -> None:
         with contextlib.suppress(OSError):
             if self._has_file():
-                _unlink(self.path)
+                os.unlink(self.path)
             _sweep(self._folder)  # forked children often end by `os._exit`
         self.close()

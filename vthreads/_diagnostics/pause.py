@@ -7,10 +7,10 @@ There is no lock here, since a collection could start, and stick, in the thread 
 """
 
 import contextlib
-import gc
 from collections.abc import Iterator
 
-from vthreads._os import native
+from vthreads._os import unpatched
+from vthreads._os.unpatched import gc
 
 _HEADROOM = 200  # objects that the thread can make afterwards without setting one off
 _PATIENCE = 0.2
@@ -31,7 +31,7 @@ def collection_paused() -> Iterator[None]:
         with contextlib.suppress(IndexError):  # a fork has ended it
             _pauses.pop()
         if _owed and not _pauses:
-            if 0 < native.get_threshold()[0] < gc.get_count()[0] + _HEADROOM:
+            if 0 < gc.get_threshold()[0] < gc.get_count()[0] + _HEADROOM:
                 _resume_elsewhere()
             else:
                 _resume()
@@ -45,7 +45,7 @@ def _resume() -> None:
 
 def _resume_elsewhere() -> None:
     """A collection is due. If it sticks on another thread, no second one can start on this."""
-    begun, collected = native.Signal(), native.Signal()
+    begun, collected = unpatched.Signal(), unpatched.Signal()
 
     def set_off() -> None:
         begun.send()
@@ -54,7 +54,7 @@ def _resume_elsewhere() -> None:
         collected.send()
 
     try:
-        native.start_thread(set_off, ())
+        unpatched.start_thread(set_off, ())
     except RuntimeError:
         _resume()
     else:

@@ -2,21 +2,16 @@
 
 import dataclasses
 import json
-import os
-import time
 from collections import defaultdict
 from typing import Any, Literal
 
-from vthreads._core import pins
-from vthreads._core.compensation import blocking_unbounded
-from vthreads._core.host import current_task
-from vthreads._core.runtime import runtime
-from vthreads._core.task import Task
+from vthreads._core import Carrier, Task, blocking_unbounded, current_task, pins, runtime
 from vthreads._diagnostics import stacks, text, waits
 from vthreads._diagnostics.counters import stats
 from vthreads._diagnostics.pause import collection_paused
 from vthreads._diagnostics.snapshot import Record, Snapshot, name_of
 from vthreads._diagnostics.stacks import Frame, Stack
+from vthreads._os.unpatched import os, time
 
 VERSION = 1  # raised when a field is removed or changes its meaning, not when one is added
 _SAMPLE = 1000
@@ -114,7 +109,7 @@ def _overview() -> dict[str, Any]:
     }
 
 
-def _carrier(carrier: Any) -> dict[str, Any]:
+def _carrier(carrier: Carrier) -> dict[str, Any]:
     task = carrier.task
     idle = task is carrier.idle_task
     return {
@@ -125,7 +120,9 @@ def _carrier(carrier: Any) -> dict[str, Any]:
         "thread_name": None if idle else name_of(task.thread, task.ident),
         "seconds": None if idle else round(time.monotonic() - carrier.mounted_at, 3),
         "threads": carrier.started,
-        "queued": len(carrier.ready) + len(carrier.fresh) + len(carrier.preempted),
+        "queued": len(carrier.ready)
+        + len(carrier.queues.unstarted)
+        + len(carrier.queues.preempted),
     }
 
 

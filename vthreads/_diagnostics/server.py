@@ -7,21 +7,19 @@ only names a report: nothing that a client sends is evaluated, and nothing can b
 import _signal  # type: ignore[import-not-found]
 import _socket
 import contextlib
-import os
-import select
 import signal
 import sys
 import threading
 import traceback
-from time import monotonic
 from typing import Any
 
 from vthreads._core import notices
+from vthreads._cpython.patching import original
 from vthreads._diagnostics import address, reports
 from vthreads._diagnostics.listener import Listener, close_socket, knock
 from vthreads._diagnostics.pause import collection_paused
-from vthreads._os import native
-from vthreads._os.patching import original
+from vthreads._os import unpatched
+from vthreads._os.unpatched import monotonic, os, select
 
 _REQUEST_TIME = 1.0  # to send the whole request
 _STALL = 10.0  # without reading any of the answer
@@ -69,7 +67,7 @@ class Server:
     def __init__(self) -> None:
         self.listener = Listener()
         self._clients: dict[int, _Client] = {}  # by descriptor; these two are the baton holder's
-        self._baton = native.allocate_lock()
+        self._baton = unpatched.allocate_lock()
         self._turn: object = None  # the thread that was given this object is the one to run
         self._native_id = 0
 
@@ -78,7 +76,7 @@ class Server:
         # Signals are the program's. A thread inherits its mask, and so never has an open one.
         mask = _set_mask(signal.SIG_BLOCK, _signal.valid_signals() - _FAULTS)
         try:
-            native.start_thread(self._run, (turn, begun := native.Signal()))
+            unpatched.start_thread(self._run, (turn, begun := unpatched.Signal()))
         finally:
             _set_mask(signal.SIG_SETMASK, mask)
         begun.wait(_STOP_TIME)
@@ -89,13 +87,13 @@ class Server:
         with contextlib.suppress(OSError):
             knock(self.listener.path)
         deadline = monotonic() + _STOP_TIME
-        if not native.lock_acquire(self._baton, True, _STOP_TIME):
+        if not unpatched.lock_acquire(self._baton, True, _STOP_TIME):
             return False
-        native.lock_release(self._baton)
+        unpatched.lock_release(self._baton)
         with contextlib.suppress(OSError):  # `fork` warns of any thread that the kernel still lists
             while monotonic() < deadline:
-                native.stat(f"/proc/self/task/{self._native_id}")
-                native.sleep(0.0001)
+                os.stat(f"/proc/self/task/{self._native_id}")
+                unpatched.sleep(0.0001)
         return True
 
     def close(self) -> None:
@@ -115,18 +113,18 @@ class Server:
         with contextlib.suppress(OSError):
             close_socket(self._clients.pop(fd).sock)
 
-    def _run(self, turn: object, begun: native.Signal) -> None:
+    def _run(self, turn: object, begun: unpatched.Signal) -> None:
         self._native_id = threading.get_native_id()
         begun.send()
-        native.lock_acquire(self._baton)
+        unpatched.lock_acquire(self._baton)
         try:
             while self._turn is turn and not sys.is_finalizing():
                 try:
                     self._serve(turn)
                 except (OSError, MemoryError):  # out of descriptors or memory, which may pass
-                    native.sleep(0.1)
+                    unpatched.sleep(0.1)
         finally:
-            native.lock_release(self._baton)
+            unpatched.lock_release(self._baton)
 
     def _serve(self, turn: object) -> None:
         clients = self._clients
@@ -139,7 +137,7 @@ class Server:
             poller.register(fd, select.POLLIN if client.answer is None else select.POLLOUT)
         now = monotonic()
         pause = min([_CHECK, *(client.deadline - now for client in clients.values())])
-        ready = {fd for fd, _ in native.poll(poller, 1000 * max(pause, 0))}
+        ready = {fd for fd, _ in unpatched.poll(poller, 1000 * max(pause, 0))}
         if self._turn is not turn:
             return
         now = monotonic()

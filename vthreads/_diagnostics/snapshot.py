@@ -5,20 +5,19 @@ GIL another thread's frames are safe to read only while it is held still, which 
 """
 
 from collections.abc import Iterable
-from time import monotonic
 from types import FrameType
 from typing import Any, NamedTuple
 
-from vthreads._concurrent.scope import TaskScope
-from vthreads._config import gil_enabled
-from vthreads._core.preemption import PACKAGE
-from vthreads._core.runtime import runtime
-from vthreads._core.task import Task
+from vthreads._concurrent.scope import Child
+from vthreads._config import PACKAGE, gil_enabled
+from vthreads._core import Task, carrier_of, number_of, parked_frame, runtime
+from vthreads._core import name_of as own_name_of
+from vthreads._cpython import interpreter
 from vthreads._diagnostics import stacks, waits
 from vthreads._diagnostics.counters import platform_threads
-from vthreads._diagnostics.stacks import StackTable, text_of
+from vthreads._diagnostics.stacks import StackTable
 from vthreads._diagnostics.waits import Wait
-from vthreads._os import capi
+from vthreads._os.unpatched import monotonic
 from vthreads._threads.thread import state_of
 
 _BATCH = 500
@@ -42,8 +41,8 @@ class Record(NamedTuple):
     wait: Wait | None
 
 
-def name_of(thread: Any, ident: int) -> str:
-    return text_of(getattr(thread, "_name", None), f"thread-{ident}")
+def name_of(thread: object, ident: int) -> str:
+    return own_name_of(thread) or f"thread-{number_of(ident)}"
 
 
 class Snapshot:
@@ -84,13 +83,13 @@ class Snapshot:
             return None if task is None else waits.wait_of(task)
         for os_ident, task, frame in stacks.running():
             if ident == (os_ident if task is None else task.ident):
-                with capi.world_stopped():
+                with interpreter.world_stopped():
                     return waits.platform_wait_of(task, frame)
         return None
 
     def _read_platform_threads(self) -> None:
         known, running = platform_threads(), stacks.running()
-        with capi.world_stopped():
+        with interpreter.world_stopped():
             for os_ident, task, frame in running:
                 if task is None or not task.virtual:
                     ident = os_ident if task is None else task.ident
@@ -103,17 +102,17 @@ class Snapshot:
             if wait is None:
                 return
             name = "vthreads"  # a finalizer or a log handler waits on one of its threads
-        daemon = bool(getattr(thread, "_daemonic", True))
+        daemon = thread is None or vars(thread).get("_daemonic") is not False
         state, stack = _state(None, wait), self.table.read(frame)
         self.records[ident] = Record(ident, name, False, daemon, state, None, None, stack, wait)
 
     def _read_mounted(self) -> None:
         running = stacks.running()
-        with capi.world_stopped():
+        with interpreter.world_stopped():
             for _, task, frame in running:
                 if task is not None and task.virtual and task.ident not in self.records:
                     # In a blocking call, the thread's stack goes on in a compensating carrier's.
-                    parked, waiter = _parked_frame(task), task.waiter
+                    parked, waiter = parked_frame(task), task.waiter
                     compensating = _outermost(frame).f_code.co_name == "_serve"
                     if parked is None:  # which it can still be when its call has begun
                         if gil_enabled() and not compensating:  # or the carrier may have switched
@@ -127,16 +126,17 @@ class Snapshot:
         """Return the tasks that turned out to be mounted."""
         mounted: list[Task] = []
         for start in range(0, len(tasks), _BATCH):
-            with capi.world_stopped():
+            with interpreter.world_stopped():
                 mounted += self._read_batch(tasks[start : start + _BATCH])
         return mounted
 
     def _read_batch(self, tasks: list[Task]) -> Iterable[Task]:
         for task in tasks:
             if task.ident not in self.records and not task.done:
-                frame = _parked_frame(task)
-                if frame is None and task.carrier is not None and not gil_enabled():
-                    frame = stacks.frame_on(task.carrier)
+                frame = parked_frame(task)
+                carrier = carrier_of(task)
+                if frame is None and carrier and carrier.tripwire and not gil_enabled():
+                    frame = carrier.tripwire.frame()
                 if frame is None and task.carrier is not None:
                     yield task
                 else:
@@ -146,7 +146,7 @@ class Snapshot:
         if not self.table.stacks[stack]:
             stack = self.table.target(task)
         wait = None if task is self._caller else waits.wait_of(task)
-        thread, carrier, ident = task.thread, task.carrier, task.ident
+        thread, carrier, ident = task.thread, carrier_of(task), task.ident
         if thread is not None:  # or it has ended
             self.records[ident] = Record(
                 ident,
@@ -160,18 +160,13 @@ class Snapshot:
                 wait,
             )
 
-    def _scope_of(self, thread: Any) -> Scope | None:
-        scope: Any = getattr(thread, "_scope", None)
-        # A plain thread's subclass may have a `_scope` of its own.
-        if not issubclass(type(scope), TaskScope) or scope._owner is None:
+    def _scope_of(self, thread: object) -> Scope | None:
+        scope = thread._vthreads_scope if type(thread) is Child else None
+        if scope is None or scope._owner is None:
             return None
         if id(scope) not in self._scopes:
             self._scopes[id(scope)] = scope, Scope(waits.describe(scope), scope._owner.ident)
         return self._scopes[id(scope)][1]
-
-
-def _parked_frame(task: Task) -> FrameType | None:
-    return getattr(getattr(task, "greenlet", None), "gr_frame", None)
 
 
 def _outermost(frame: FrameType) -> FrameType:

@@ -3,23 +3,15 @@
 Equal stacks are stored once. vthreads' own frames are left out: a wait ends where it was called.
 """
 
-import ctypes
 import os
 import queue
-import sys
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-from vthreads._core import pins
-from vthreads._core.carrier import Carrier
-from vthreads._core.host import hosts
-from vthreads._core.preemption import PACKAGE
-from vthreads._core.task import Task
-from vthreads._os import capi
-from vthreads._os.patching import original
+from vthreads._config import PACKAGE
+from vthreads._core import Task, known_hosts
+from vthreads._os import unpatched
 
-_current_frames = original(sys._current_frames)
-_get_frame = capi.function("PyThreadState_GetFrame", ctypes.c_void_p, ctypes.c_void_p)
 _STDLIB = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
 
 
@@ -67,12 +59,11 @@ class StackTable:
 
     def target(self, task: Task) -> int:
         """For a thread with no frame of its own: a stack that names its function."""
-        target = pins.target_of(task)
+        target = task.kind_of_work()
         if isinstance(target, CodeType):
             frame = Frame(target.co_filename, target.co_firstlineno, target.co_qualname)
         else:
-            assert isinstance(target, tuple)
-            frame = Frame("<built-in>", 0, text_of(target[1], target[0].__name__))
+            frame = Frame("<built-in>", 0, target)
         return self.number((frame,))
 
     def number(self, stack: Stack) -> int:
@@ -87,7 +78,7 @@ def _is_slow_path(code: CodeType, caller: CodeType | None) -> bool:
     return (
         caller is not None
         and code.co_filename == queue.__file__
-        and caller.co_name == code.co_name
+        and caller.co_name.lstrip("_") == code.co_name
         and caller.co_filename.startswith(PACKAGE)
     )
 
@@ -95,11 +86,6 @@ def _is_slow_path(code: CodeType, caller: CodeType | None) -> bool:
 def _line_at(code: CodeType, offset: int) -> int:
     lines = (line for start, end, line in code.co_lines() if start <= offset < end)
     return next(lines, None) or code.co_firstlineno
-
-
-def text_of(value: object, default: str) -> str:
-    """`value` as a plain string, if it is a string of any kind."""
-    return str.__str__(value) if isinstance(value, str) else default
 
 
 def site_of(stack: Stack) -> Frame | None:
@@ -110,21 +96,12 @@ def site_of(stack: Stack) -> Frame | None:
     return stack[-1] if stack else None
 
 
-def frame_on(carrier: Carrier) -> FrameType | None:
-    """Only while the world is stopped, when `sys._current_frames` cannot be called."""
-    address = None if carrier.dead else _get_frame(carrier.state.address)
-    if address is None:
-        return None
-    frame: FrameType = capi.object_at(address)
-    capi.decref(address)
-    return frame
-
-
 def running() -> list[tuple[int, Task | None, FrameType]]:
     """Each OS thread's ident, the task on it if vthreads knows one, and its innermost frame."""
-    before = {ident: host.task for ident, host in hosts.copy().items()}
+    before = {ident: host.task for ident, host in known_hosts().items()}
     found = []
-    for ident, frame in _current_frames().items():
+    frames, hosts = unpatched.current_frames(), known_hosts()
+    for ident, frame in frames.items():
         host = hosts.get(ident)
         task = None if host is None else host.task
         if task is None or not task.virtual or before.get(ident) is task:  # or it has just switched

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from vthreads._core.runtime import number_of
+from vthreads._core import number_of
 from vthreads._diagnostics.snapshot import Record, Snapshot
 from vthreads._diagnostics.stacks import Frame, Stack
 

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 from vthreads._concurrent.channel import Channel
 from vthreads._concurrent.latch import CountDownLatch
 from vthreads._concurrent.scope import TaskScope
-from vthreads._core.compensation import Job
-from vthreads._core.host import hosts
-from vthreads._core.preemption import PACKAGE
-from vthreads._core.runtime import number_of
-from vthreads._core.task import Task
-from vthreads._core.waiter import Waiter
-from vthreads._sync.lock import Mutex, RLock
+from vthreads._config import PACKAGE
+from vthreads._core import (
+    BlockingCall,
+    Task,
+    known_hosts,
+    number_of,
+)
+from vthreads._sync.lock import BaseLock, ReentrantLock
 
 _fileno = _socket.socket.fileno
 _NATIVE_JOIN = threading.Thread.join.__code__
@@ -32,7 +33,7 @@ class Wait(NamedTuple):
 
 
 def _function_name(fn: object) -> str:
-    named = isinstance(fn, (FunctionType, BuiltinFunctionType, MethodType))
+    named = type(fn) in (FunctionType, BuiltinFunctionType, MethodType)
     return str(getattr(fn, "__qualname__", "?") if named else type(fn).__qualname__)
 
 
@@ -41,8 +42,17 @@ def _thread_of(on: Any) -> tuple[str, str, int | None]:
     return "join", f"thread #{number_of(ident)}", ident
 
 
+def _holder_of(lock: BaseLock) -> int | None:
+    holder = lock._holder()
+    return None if holder is None else holder.ident
+
+
 def _lock_of(on: Any) -> tuple[str, str, int | None]:
-    return "lock", f"{'RLock' if isinstance(on, RLock) else 'Lock'} {id(on):#x}", on._holder()
+    return (
+        "lock",
+        f"{'RLock' if isinstance(on, ReentrantLock) else 'Lock'} {id(on):#x}",
+        _holder_of(on),
+    )
 
 
 def describe(on: object) -> str:
@@ -57,7 +67,7 @@ def _object_of(kind: str) -> Callable[[Any], tuple[str, str, None]]:
     return lambda on: (kind, describe(on), None)
 
 
-def _child_joined(scope: TaskScope, waiter: Waiter) -> int | None:
+def _child_joined(scope: TaskScope, waiter: object) -> int | None:
     """At the end of its block, a scope's owner joins the children one by one, newest first."""
     children = reversed(scope._children.copy())
     return next((child.ident for child in children if waiter in child.joiners), None)
@@ -65,7 +75,7 @@ def _child_joined(scope: TaskScope, waiter: Waiter) -> int | None:
 
 _Describe = Callable[[Any], tuple[str, str, int | None]]
 _KINDS: dict[type, _Describe] = {
-    Mutex: _lock_of,
+    BaseLock: _lock_of,
     Task: _thread_of,
     threading.Thread: _thread_of,
     threading.Condition: _object_of("condition"),
@@ -75,7 +85,7 @@ _KINDS: dict[type, _Describe] = {
     CountDownLatch: _object_of("latch"),
     _socket.socket: lambda on: ("socket", f"socket {_fileno(on)}", None),
     int: lambda on: ("descriptor", f"descriptor {on}", None),
-    Job: lambda on: ("blocking call", f"{_function_name(on.fn)}()", None),
+    BlockingCall: lambda on: ("blocking call", f"{_function_name(on.fn)}()", None),
     str: lambda on: (on if on in ("sleep", "park") else "other", on, None),
     object: _object_of("other"),
 }
@@ -95,10 +105,10 @@ def wait_of(task: Task) -> Wait | None:
     if base is TaskScope and on._owner is task:
         holder = _child_joined(on, waiter)
     # Locks from before patching, and platform threads, are polled: that deadline is not the user's.
-    polled = base is threading.Thread or (base is Mutex and on._recheck() is not None)
+    polled = base is threading.Thread or (base is BaseLock and on._recheck() is not None)
     timed = not polled and getattr(waiter, "deadline", None) is not None
-    if task.alarms:
-        timed = timed or any(a.deadline is not None and not a.delivered for a in task.alarms)
+    if task.scopes:
+        timed = timed or any(alarm.due_at() is not None for alarm in task.active_scopes()[1])
     since = getattr(waiter, "since", None) or getattr(task, "since", None)
     return Wait(kind, words, holder, since, timed)
 
@@ -120,12 +130,12 @@ def awaited(tasks: list[Task]) -> list[Task]:
     """Those of `tasks` that could be in a cycle: they wait for a thread, and one waits for them."""
     holders: set[int | None] = set()
     waiting: list[Task] = []
-    for task in (*tasks, *(host.task for host in hosts.copy().values())):
+    for task in (*tasks, *(host.task for host in known_hosts().values())):
         on: Any = getattr(task.waiter, "on", None)
-        if issubclass(type(on), (Mutex, Task, threading.Thread, TaskScope)):
+        if issubclass(type(on), (BaseLock, Task, threading.Thread, TaskScope)):
             waiting.append(task)
-            if isinstance(on, Mutex):
-                holders.add(on._holder())
+            if isinstance(on, BaseLock):
+                holders.add(_holder_of(on))
     return [task for task in waiting if task.virtual and (task.joiners or task.ident in holders)]
 
 

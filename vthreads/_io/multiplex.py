@@ -6,16 +6,17 @@ poll object does not reach a call in progress. The same holds here.
 
 import errno
 import operator
-import select as stdlib
-from collections.abc import Callable
-from time import monotonic
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from vthreads._core.host import current_host
-from vthreads._io.readiness import Kept, before_close, dup, is_ready, wait_for, wait_for_any
-from vthreads._os import capi, native
+from vthreads._core import Duplicate, before_close, current_host, wait_fd, wait_fds
+from vthreads._cpython import objects
+from vthreads._io.readiness import is_ready
+from vthreads._os import unpatched
 from vthreads._os.poller import READ, URGENT, WRITE
+from vthreads._os.unpatched import monotonic
 
+_select: Callable[..., Sequence[list[Any]]] = unpatched.select.select
 _polling: set[int] = set()  # ids of the poll objects that some thread is parked in
 _LONGEST = 9_223_372_036  # seconds: CPython counts nanoseconds in 64 bits
 
@@ -23,7 +24,7 @@ _LONGEST = 9_223_372_036  # seconds: CPython counts nanoseconds in 64 bits
 def _parks() -> bool:
     host = current_host()
     # With no task mounted, the caller is a carrier's own `SelectorPoller`.
-    return bool(host.parks) and host.task is not getattr(host, "idle_task", None)
+    return bool(host.cooperative) and host.task is not getattr(host, "idle_task", None)
 
 
 def _waiting_time(timeout: Any, longest: float) -> float | None:
@@ -43,7 +44,7 @@ def _repeat(ask: Callable[[], Any], files: dict[int, int], seconds: float | None
     """The first asking has found nothing."""
     deadline = None if seconds is None else monotonic() + seconds
     while True:
-        wait_for_any(current_host(), files, deadline, on)
+        wait_fds(files, deadline, on)
         answer = ask()
         if any(answer) or (deadline is not None and monotonic() >= deadline):
             return answer
@@ -52,9 +53,9 @@ def _repeat(ask: Callable[[], Any], files: dict[int, int], seconds: float | None
 def select(readers: Any, writers: Any, urgent: Any, timeout: Any = None, /) -> Any:
     seconds = _waiting_time(timeout, _LONGEST)
     if not _parks() or (seconds is None and timeout is not None):
-        return native.select(readers, writers, urgent, timeout)
+        return _select(readers, writers, urgent, timeout)
     given = [each if type(each) is list else list(each) for each in (readers, writers, urgent)]
-    answer = native.select(*given, 0)
+    answer = _select(*given, 0)
     if any(answer):
         return answer
     groups = [[(f if isinstance(f, int) else f.fileno(), f) for f in group] for group in given]
@@ -66,7 +67,7 @@ def select(readers: Any, writers: Any, urgent: Any, timeout: Any = None, /) -> A
 
     def ask() -> tuple[list[Any], ...]:
         try:
-            ready = native.select(*numbers, 0)
+            ready = _select(*numbers, 0)
         except OSError as error:
             if error.errno != errno.EBADF:
                 raise
@@ -85,18 +86,17 @@ def poll(poller: Any, timeout: Any = None, /) -> Any:
     milliseconds = _waiting_time(timeout, 2**31 - 1)
     endless = timeout is None or _is_negative(timeout)
     if not _parks() or not (milliseconds or endless):
-        return native.poll(poller, timeout)
-    if answer := native.poll(poller, 0):
+        return unpatched.poll(poller, timeout)
+    if answer := unpatched.poll(poller, 0):
         return answer
-    # A poll object's first field is its dict of events by descriptor.
-    files = dict(capi.object_at(capi.words(id(poller) + capi.HEADER, 1)[0]))
-    snapshot = stdlib.poll()
+    files = objects.registered_in(poller)
+    snapshot = unpatched.select.poll()
     for fd, events in files.items():
         snapshot.register(fd, events)
     _polling.add(id(poller))
     try:
         seconds = milliseconds and milliseconds / 1000
-        return _repeat(lambda: native.poll(snapshot, 0), files, seconds, "poll")
+        return _repeat(lambda: unpatched.poll(snapshot, 0), files, seconds, "poll")
     finally:
         _polling.discard(id(poller))
 
@@ -107,9 +107,9 @@ def _repeat_on(queue: Any, ask: Callable[[Any], Any], seconds: float | None, on:
     given = queue
     try:
         while True:
-            outcome = wait_for(current_host(), queue.fileno(), READ, deadline, on)
-            if isinstance(outcome, Kept):
-                queue, outcome = type(given).fromfd(dup(outcome.fd)), True
+            outcome = wait_fd(queue.fileno(), READ, deadline, on)
+            if isinstance(outcome, Duplicate):
+                queue, outcome = type(given).fromfd(unpatched.os.dup(outcome.fd)), True
             if (answer := ask(queue)) or not outcome:
                 return answer
     finally:

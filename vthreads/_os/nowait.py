@@ -4,17 +4,17 @@ Linux offers them as `RWF_NOWAIT`, which leaves the descriptor's blocking mode a
 of Python lack the flag, so those call libc. Files and systems without it raise `ENOTSUP`.
 """
 
+import contextlib
 import ctypes
 import errno
-import os
 import struct
 import sys
 from collections.abc import Callable, Sequence
 from io import BytesIO
 from typing import Any
 
-from vthreads._os import capi
-from vthreads._os.patching import original
+from vthreads._cpython.buffers import BYTES_DATA, blank_bytes, held
+from vthreads._os.unpatched import os
 
 NOWAIT = 8
 UNSUPPORTED = frozenset({errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS})
@@ -22,56 +22,31 @@ COPIED = 1 << 14  # up to this size, copying what is read costs less than avoidi
 _Transfer = Callable[[int, Sequence[Any], int, int], int]
 
 _HERE = ctypes.c_int64(-1)
-_BYTES_DATA = bytes.__basicsize__ - 1
 _iovec, _first_byte = struct.Struct("PN").pack, ctypes.c_char.from_buffer
-
-_new_bytes = capi.function(
-    "PyBytes_FromStringAndSize", ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t
-)
-
-
-def blank_bytes(size: int) -> bytes:
-    """Bytes to be read into: they are not cleared first, which would cost as much again."""
-    blank: bytes = _new_bytes(None, size)
-    return blank
 
 
 def _unsupported(fd: int, buffers: Sequence[Any], offset: int, flags: int) -> int:
     raise OSError(errno.ENOTSUP, os.strerror(errno.ENOTSUP))
 
 
-def _through_libc(name: str, buffer_flags: int) -> _Transfer:
+def _through_libc(name: str, writable: bool) -> _Transfer:
     call = getattr(ctypes.CDLL(None, use_errno=True), name, None)
     if sys.platform != "linux" or call is None:
         return _unsupported
     call.restype = ctypes.c_ssize_t
-    py_buffer = ctypes.c_size_t * 11  # starts with the address, the owner and the length
-    get_buffer = capi.function(
-        "PyObject_GetBuffer", ctypes.c_int, ctypes.py_object, ctypes.c_void_p, ctypes.c_int
-    )
-    release_buffer = capi.function("PyBuffer_Release", None, ctypes.c_void_p)
 
     def scattered(fd: int, buffers: Sequence[Any], position: object, flags: int) -> int:
-        vector = (ctypes.c_size_t * (2 * len(buffers)))()
-        held = []
-        try:
-            for index, buffer in enumerate(buffers):
-                view = py_buffer()
-                get_buffer(buffer, view, buffer_flags)
-                held.append(view)
-                vector[2 * index], vector[2 * index + 1] = view[0], view[2]
-            count: int = call(fd, vector, len(held), position, flags)
-        finally:
-            for view in held:
-                release_buffer(view)
+        with contextlib.ExitStack() as stack:
+            spans = [_iovec(*stack.enter_context(held(each, writable))) for each in buffers]
+            count: int = call(fd, b"".join(spans), len(spans), position, flags)
         return count
 
     def transfer(fd: int, buffers: Sequence[Any], offset: int, flags: int) -> int:
         position = _HERE if offset < 0 else ctypes.c_int64(offset)
         only = buffers[0] if len(buffers) == 1 else None
         # The usual cases take a third of the time of the general one.
-        if type(only) is bytes and not buffer_flags:
-            count: int = call(fd, _iovec(id(only) + _BYTES_DATA, len(only)), 1, position, flags)
+        if type(only) is bytes and not writable:
+            count: int = call(fd, _iovec(id(only) + BYTES_DATA, len(only)), 1, position, flags)
         elif (type(only) is bytearray and (size := len(only))) or (
             type(only) is memoryview and not only.readonly and (size := only.nbytes)
         ):
@@ -92,9 +67,9 @@ def _through_libc(name: str, buffer_flags: int) -> _Transfer:
 preadv: _Transfer
 pwritev: _Transfer
 if hasattr(os, "RWF_NOWAIT"):
-    preadv, pwritev = original(os.preadv), original(os.pwritev)
+    preadv, pwritev = os.preadv, os.pwritev
 else:
-    preadv, pwritev = _through_libc("preadv2", 1), _through_libc("pwritev2", 0)
+    preadv, pwritev = _through_libc("preadv2", True), _through_libc("pwritev2", False)
 
 
 def read(fd: int, size: int) -> bytes:

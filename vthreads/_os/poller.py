@@ -6,15 +6,12 @@ for `fd`. A report is only a hint. `ring` is for any thread; all else belongs to
 
 import contextlib
 import ctypes
-import os
-import select
 import selectors
 import sys
 from collections.abc import Sequence
 from typing import Protocol
 
-from vthreads._os import native
-from vthreads._os.sections import atomic_step
+from vthreads._os.unpatched import os, select
 
 READ, WRITE, URGENT = select.POLLIN, select.POLLOUT, select.POLLPRI
 FAILED = select.POLLERR | select.POLLHUP | select.POLLNVAL
@@ -37,22 +34,21 @@ class Bell:
             os.set_blocking(self.fd, False)
             os.set_blocking(self._write_end, False)
 
-    @atomic_step
     def ring(self) -> None:
         try:  # noqa: SIM105 (`suppress` would double the cost of a wake-up)
-            native.write(self._write_end, _RING)
+            os.write(self._write_end, _RING)
         except BlockingIOError:
             pass
 
     def silence(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            native.read(self.fd, 4096)
+            os.read(self.fd, 4096)
 
     def close(self) -> None:
         opened = {self.fd, self._write_end} - {-1}
         self.fd = self._write_end = -1
         for fd in opened:
-            native.close(fd)
+            os.close(fd)
 
     __del__ = close
 
@@ -63,7 +59,6 @@ class _Mute(Bell):
     def __init__(self) -> None:
         self.fd = self._write_end = -1
 
-    @atomic_step
     def ring(self) -> None:
         pass
 

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from vthreads import _config
-from vthreads._core import preemption
-from vthreads._os import native, patching, signals
+from vthreads._core import allow_while_holding_locks, atomic
+from vthreads._cpython import patching
+from vthreads._os import unpatched
 from vthreads._patch import files as files_area
 from vthreads._patch import (
     imports,
@@ -13,6 +14,7 @@ from vthreads._patch import (
     known_calls,
     locks,
     network,
+    primitives,
     queues,
     simple_queue,
     waiting,
@@ -20,7 +22,7 @@ from vthreads._patch import (
 from vthreads._patch import threads as threads_area
 from vthreads._threads import process
 
-_mutex = native.Mutex()
+_mutex = unpatched.Mutex()
 _chosen: dict[str, Any] = {}
 _DEFAULT: Any = object()
 
@@ -55,6 +57,11 @@ def patch_all(
             given[name] = value
     if platform_threads is not _DEFAULT:
         given["platform_threads"] = _patterns(platform_threads)
+    _patch_once(given)
+
+
+@atomic
+def _patch_once(given: dict[str, Any]) -> None:
     with _mutex:
         if not _chosen:
             _install({"threads": True, "files": True, "platform_threads": (), **given})
@@ -72,19 +79,19 @@ def _install(choices: dict[str, Any]) -> None:
     _config.setting("max_threads")
     _config.setting("inspect")
     process.install()
+    primitives.install()
     locks.install()
     queues.install()
     simple_queue.install()
     threads_area.install(choices["threads"], choices["platform_threads"])
     introspection.install()
-    signals.install()
     waiting.install()
     network.install()
     files_area.install(choices["files"])
     known_calls.install(choices["files"])
     imports.install()
     patching.redirect_bound_methods()
-    preemption.locks_are_virtual = True
+    allow_while_holding_locks()
     _chosen.update(choices)
     for listener in _config.listeners:
         listener()

@@ -4,8 +4,8 @@ import io
 import os
 import sys
 
-from vthreads._io import buffered, files, raw_files
-from vthreads._os.patching import rebind, replace, wrap
+from vthreads._cpython.patching import rebind, replace, wrap
+from vthreads._io.files import buffered, os_calls, raw_files
 
 _READING = ("read", "read1", "readinto", "readinto1", "peek")
 _LINES = ("readline", "__next__")
@@ -29,19 +29,19 @@ def install(all_files: bool) -> None:
     for name in _LINES:
         wrap(io.BufferedReader, name, buffered.guarded_lines)
     buffered.allow_unguarded_lines()
-    replace(os, "close", files.close)
-    replace(os, "dup2", files.dup2)
+    replace(os, "close", os_calls.close)
+    replace(os, "dup2", os_calls.dup2)
     if not all_files:
         return
 
     for name in ("read", "pread", "readv", "preadv", "write", "writev", "sendfile"):
-        replace(os, name, getattr(files, name))
-    replace(os, "open", files.open_)
-    wrap(os, "readinto", files.readinto)
-    wrap(os, "fsync", files.sync)
-    wrap(os, "fdatasync", files.sync)
+        replace(os, name, getattr(os_calls, name))
+    replace(os, "open", os_calls.open_)
+    wrap(os, "readinto", os_calls.readinto)
+    wrap(os, "fsync", os_calls.sync)
+    wrap(os, "fdatasync", os_calls.sync)
     for name in ("pwrite", "pwritev"):
-        wrap(os, name, files.write_at)
+        wrap(os, name, os_calls.write_at)
     rebind(io.FileIO, buffered.READER, None)
     rebind(io.FileIO, buffered.OPENER, None)
     rebind(io.FileIO, raw_files.SIZE, -1)

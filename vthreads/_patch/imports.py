@@ -4,16 +4,15 @@ Its per-module locks need nothing, since they stand on the patched `_thread`.
 """
 
 import _imp
-import importlib._bootstrap
-import os
 import sys
 from collections import defaultdict
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from vthreads._core.alarms import Shield
-from vthreads._os.patching import original, replace, wrap
+from vthreads._core import atomic, lifecycle
+from vthreads._cpython.imports import on_import
+from vthreads._cpython.patching import original, replace
 from vthreads._sync.lock import RLock
 
 _patches: defaultdict[str, list[Callable[[ModuleType], object]]] = defaultdict(list)
@@ -39,26 +38,19 @@ def _is_new(name: str, module: ModuleType) -> bool:
     return not any(before[key] is vars(module).get(key) for key in own)
 
 
-def _verbose_message(say: Callable[..., None]) -> Callable[..., None]:
-    # importlib calls this when a module has run. Wrapping the loading itself would put a frame of
-    # ours in every import's traceback, and shift the stack level of its warnings.
-    def patch_and_say(message: str, *args: Any, verbosity: int = 1) -> None:
-        if message == "import {!r} # {!r}" and args[0] in _patches:
-            module = sys.modules[args[0]]
-            for patch in _patches[args[0]] if _is_new(args[0], module) else ():
-                patch(module)
-        if sys.flags.verbose:
-            say(message, *args, verbosity=verbosity)
-
-    return patch_and_say
+def _on_import(name: str) -> None:
+    if name in _patches and _is_new(name, module := sys.modules[name]):
+        for patch in _patches[name]:
+            patch(module)
 
 
+@atomic
 def _acquire() -> None:
     if not _lock.acquire(False):
-        with Shield():
-            _lock.acquire()
+        _lock._acquire_regardless()
 
 
+@atomic
 def _release() -> None:
     if _lock._is_owned():
         _lock.release()
@@ -72,8 +64,8 @@ def _after_fork() -> None:
 
 
 def install() -> None:
-    wrap(importlib._bootstrap, "_verbose_message", _verbose_message)
+    on_import(_on_import)
     replace(_imp, "acquire_lock", _acquire)
     replace(_imp, "release_lock", _release)
     replace(_imp, "lock_held", lambda: _lock.locked() or _held_in_c())
-    os.register_at_fork(after_in_child=_after_fork)
+    lifecycle.reset_in_child.add(lifecycle.Stage.LOCKS, _after_fork)

@@ -10,10 +10,12 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from vthreads._io import pace
-from vthreads._io.known import locks, postgres, simple, sqlite, sqlite_callbacks
-from vthreads._io.known.simple import Policy, method_works_from, waits, works, works_from
-from vthreads._os.patching import rebind, wrap
+from vthreads._cpython.patching import rebind, wrap
+from vthreads._io.calls import Policy
+from vthreads._io.files import locks, pace
+from vthreads._io.process import semaphores
+from vthreads._libraries import postgres, simple, sqlite, sqlite_callbacks
+from vthreads._libraries.simple import method_works_from, waits, works, works_from
 from vthreads._patch.imports import when_imported
 
 # The owner (the module itself, a class in it, or a function that finds one), names, and policy.
@@ -36,10 +38,10 @@ CALLS: dict[str, list[Row]] = {
     "termios": [("", "tcdrain tcsendbreak tcsetattr", waits)],
     "_signal": [("", "pause sigwait sigwaitinfo sigtimedwait", waits)],
     "_multiprocessing": [
-        ("SemLock", "acquire", locks.semaphore_acquire),
-        ("SemLock", "__enter__", locks.semaphore_enter),
-        ("SemLock", "release __exit__", locks.semaphore_release),
-        ("SemLock", "_is_mine", locks.semaphore_is_mine),
+        ("SemLock", "acquire", semaphores.semaphore_acquire),
+        ("SemLock", "__enter__", semaphores.semaphore_enter),
+        ("SemLock", "release __exit__", semaphores.semaphore_release),
+        ("SemLock", "_is_mine", semaphores.semaphore_is_mine),
     ],
     "_hashlib": [("", "pbkdf2_hmac", works_from(2000, 3, "iterations")), ("", "scrypt", works)],
     "zlib": [

@@ -2,19 +2,20 @@
 
 import _thread
 import threading
+from collections.abc import Callable
 
-from vthreads._os import native
-from vthreads._os.patching import rebind, replace
+from vthreads._cpython.patching import rebind, replace
+from vthreads._os import unpatched
 from vthreads._sync import adopted, condition
 from vthreads._sync.lock import Lock, RLock
 
 
 def install() -> None:
     for name in ("acquire", "acquire_lock", "__enter__"):
-        replace(native.LockType, name, adopted.acquire)
+        replace(unpatched.LockType, name, adopted.acquire)
     for name in ("release", "release_lock", "__exit__"):
-        replace(native.LockType, name, adopted.release)
-    for name, method in {
+        replace(unpatched.LockType, name, adopted.release)
+    methods: dict[str, Callable[..., object]] = {
         "acquire": adopted.acquire_reentrant,
         "__enter__": adopted.acquire_reentrant,
         "release": adopted.release_reentrant,
@@ -24,8 +25,9 @@ def install() -> None:
         "_release_save": adopted.release_save,
         "_acquire_restore": adopted.acquire_restore,
         "_at_fork_reinit": adopted.reinit_reentrant,
-    }.items():
-        replace(native.RLockType, name, method)
+    }
+    for name, method in methods.items():
+        replace(unpatched.RLockType, name, method)
 
     replace(_thread, "allocate_lock", Lock)
     replace(_thread, "allocate", Lock)

@@ -8,9 +8,18 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from vthreads._core.compensation import blocking, blocking_unbounded
-from vthreads._io import connections, names, sendfile, socket_lifetime, socket_modes, tls, transfer
-from vthreads._os.patching import on_restore, rebind, replace, wrap
+from vthreads._core import blocking, blocking_unbounded
+from vthreads._cpython import twin
+from vthreads._cpython.patching import on_restore, rebind, replace, wrap
+from vthreads._io.net import (
+    connections,
+    names,
+    sendfile,
+    socket_lifetime,
+    socket_modes,
+    tls,
+    transfer,
+)
 from vthreads._patch.imports import when_imported
 
 _Method = Callable[..., Any]
@@ -81,6 +90,7 @@ def install() -> None:
     wrap(os, "set_blocking", socket_modes.watching_mode(None))
     when_imported("fcntl", _patch_fcntl)
     socket_modes.inspect_existing_sockets()
+    twin.prepare()
 
     replace(_socket, "getaddrinfo", names.getaddrinfo)
     for name in ("gethostbyname", "gethostbyname_ex", "gethostbyaddr", "getnameinfo"):

@@ -1,104 +1,85 @@
-"""Short cuts through `queue.Queue.put` and `get`, which work unpatched but at twice the cost.
+"""`queue.Queue.put` and `get`, which work unpatched but are not atomic, and cost twice as much.
 
-They take the same mutex, call the same hooks and wake the same conditions, with the uncontended
-steps of the lock and the condition written out. Any other case goes to the stdlib's method.
+The short paths take the same mutex, call the same hooks and wake the same conditions. A subclass
+gets the stdlib's methods, so that its own hooks can be traced and preempted like any other code.
 """
 
 import queue
 import threading
-from collections.abc import Callable
 from typing import Any
 
-from vthreads._core.host import hosts
-from vthreads._core.waiter import Waiter
-from vthreads._os.native import get_ident
-from vthreads._os.patching import wrap
-from vthreads._os.sections import atomic_step
+from vthreads._core import Waiter, atomic, atomic_step, current_host, current_task
+from vthreads._cpython.patching import replace
 from vthreads._sync.lock import Lock
 
 _CAN_SHUT_DOWN = hasattr(queue, "ShutDown")
+_STANDARD = (queue.Queue, queue.LifoQueue, queue.PriorityQueue)
 _Condition: Any = threading.Condition
+_stdlib_put, _stdlib_get = queue.Queue.put, queue.Queue.get
+
+
+@atomic
+def _put(self: Any, item: object, block: bool, timeout: float | None) -> None:
+    not_empty = self.not_empty
+    is_plain = type(not_empty) is _Condition and type(mutex := not_empty._lock) is Lock
+    if is_plain and mutex._take(current_task()):
+        try:
+            if not (_CAN_SHUT_DOWN and self.is_shutdown) and (
+                self.maxsize <= 0 or (timeout is None and self._qsize() < self.maxsize)
+            ):
+                self._put(item)
+                self.unfinished_tasks += 1
+                consumers = not_empty._waiters
+                while consumers and not consumers.popleft().wake():
+                    pass
+                return
+        finally:
+            mutex.release()
+    _stdlib_put(self, item, block, timeout)
+
+
+@atomic
+def _get(self: Any, block: bool, timeout: float | None) -> object:
+    not_empty = self.not_empty
+    if timeout is None and type(not_empty) is _Condition and type(mutex := not_empty._lock) is Lock:
+        host = current_host()
+        held = mutex._take(host.task)
+        while held:
+            try:
+                if self._qsize():
+                    item = self._get()
+                    if self.not_full._waiters:
+                        self.not_full.notify()
+                    return item
+                if not block or (_CAN_SHUT_DOWN and self.is_shutdown):
+                    break
+                waiter = Waiter(host, not_empty)
+                not_empty._waiters.append(waiter)
+            finally:
+                mutex.release()
+            try:
+                waiter.wait()
+            except BaseException:
+                mutex._acquire_regardless()
+                if waiter in not_empty._waiters:
+                    not_empty._waiters.remove(waiter)
+                mutex.release()
+                raise
+            if not mutex._take(host.task):
+                mutex._acquire_regardless()
+    return _stdlib_get(self, block, timeout)
 
 
 @atomic_step
-def _put(general: Callable[..., None]) -> Callable[..., None]:
-    @atomic_step
-    def put(self: Any, item: Any, block: bool = True, timeout: float | None = None) -> None:
-        not_empty = self.not_empty
-        if type(not_empty) is _Condition and type(mutex := not_empty._lock) is Lock:
-            state, ident = mutex._state, hosts[get_ident()].task.ident
-            if 0 not in state and state.setdefault(0, ident) is ident:
-                try:
-                    if not (_CAN_SHUT_DOWN and self.is_shutdown) and (
-                        self.maxsize <= 0 or (timeout is None and self._qsize() < self.maxsize)
-                    ):
-                        self._put(item)
-                        self.unfinished_tasks += 1
-                        consumers = not_empty._waiters
-                        while consumers:
-                            if consumers.popleft().wake():
-                                break
-                        return
-                finally:
-                    del state[0]
-                    if mutex._waiters:
-                        mutex._wake_next()
-        general(self, item, block, timeout)
-
-    return put
+def put(self: Any, item: object, block: bool = True, timeout: float | None = None) -> None:
+    (_put if type(self) in _STANDARD else _stdlib_put)(self, item, block, timeout)
 
 
 @atomic_step
-def _get(general: Callable[..., Any]) -> Callable[..., Any]:
-    @atomic_step
-    def get(self: Any, block: bool = True, timeout: float | None = None) -> Any:
-        not_empty: Any = self.not_empty
-        if (
-            timeout is None
-            and type(not_empty) is _Condition
-            and type(mutex := not_empty._lock) is Lock
-        ):
-            host = hosts[get_ident()]
-            state, ident = mutex._state, host.task.ident
-            held = 0 not in state and state.setdefault(0, ident) is ident
-            while held:
-                try:
-                    if self._qsize():
-                        item = self._get()
-                        if self.not_full._waiters:
-                            self.not_full.notify()
-                        return item
-                    if not block or (_CAN_SHUT_DOWN and self.is_shutdown):
-                        break
-                    waiter = Waiter(host, not_empty)
-                    not_empty._waiters.append(waiter)
-                finally:
-                    del state[0]
-                    if mutex._waiters:
-                        mutex._wake_next()
-                try:
-                    waiter.wait()
-                except BaseException:
-                    _withdraw(not_empty, waiter)
-                    raise
-                if 0 in state or state.setdefault(0, ident) is not ident:
-                    mutex._acquire_shielded()
-        return general(self, block, timeout)
-
-    return get
+def get(self: Any, block: bool = True, timeout: float | None = None) -> object:
+    return (_get if type(self) in _STANDARD else _stdlib_get)(self, block, timeout)
 
 
-@atomic_step
-def _withdraw(condition: Any, waiter: Waiter) -> None:
-    condition._lock._acquire_shielded()
-    try:
-        if waiter in condition._waiters:
-            condition._waiters.remove(waiter)
-    finally:
-        condition._lock.release()
-
-
-@atomic_step
 def install() -> None:
-    wrap(queue.Queue, "put", _put)
-    wrap(queue.Queue, "get", _get)
+    replace(queue.Queue, "put", put)
+    replace(queue.Queue, "get", get)

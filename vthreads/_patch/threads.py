@@ -2,68 +2,55 @@
 
 import _thread
 import fnmatch
-import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from vthreads._core.host import current_host, hosts
-from vthreads._core.runtime import next_ident, runtime
-from vthreads._core.task import Task
+from vthreads._core import Task, current_task, known_hosts, next_ident, runtime, spawn
+from vthreads._cpython import threads
+from vthreads._cpython.patching import original, rebind, replace, wrap
 from vthreads._errors import Interrupted
-from vthreads._os import native
-from vthreads._os.native import get_ident
-from vthreads._os.patching import original, rebind, replace, wrap
+from vthreads._os import unpatched
 from vthreads._threads import launch, light_init, process
 
 _USUAL_STACK = 8 << 20  # a thread that asks for more needs an OS thread of its own
 
 
 def _current_ident() -> int:
-    return hosts[get_ident()].task.ident
+    return current_task().ident
 
 
 class _BareThread:
     """Stands for a thread from `_thread.start_new_thread`, which has no object."""
 
+    _vthreads_value: object = None
+
     def __init__(self, fn: object) -> None:
         self._fn = fn
 
-    def _fail(self, error: BaseException) -> None:
-        if isinstance(error, (SystemExit, Interrupted)):
-            return
-        report = _Unraisable(
-            (type(error), error, error.__traceback__, *_unraisable_origin(self._fn))
-        )
-        try:
-            sys.unraisablehook(report)
-        except BaseException:
-            sys.__unraisablehook__(report)
-
-
-def _unraisable_origin(fn: object) -> tuple[str, object]:
-    message = "Exception ignored in thread started by"
-    return (f"{message} {fn!r}", None) if sys.version_info >= (3, 13) else (message, fn)
-
-
-_Unraisable: Any = next(c for c in tuple.__subclasses__() if c.__name__ == "UnraisableHookArgs")
+    def _vthreads_fail(self, error: BaseException) -> None:
+        if not isinstance(error, (SystemExit, Interrupted)):
+            threads.report_unraisable(error, self._fn)
 
 
 def _start_bare(*arguments: Any) -> Any:
     padded: Any = (*arguments, {})[:3] if len(arguments) in (2, 3) else (None, None, None)
     fn, args, kwargs = padded
     if not (callable(fn) and isinstance(args, tuple) and isinstance(kwargs, dict)):
-        return native.start_thread(*arguments)  # raises
-    host = current_host()
-    task = Task(_BareThread(fn), fn, args, kwargs, True, next_ident())
-    launch.pool_for(host).submit(task, host)
+        return unpatched.start_thread(*arguments)  # raises
+    call = partial(fn, **kwargs) if kwargs else fn
+    task = Task(_BareThread(fn), call, args, fn, True, next_ident())
+    spawn(task)
     return task.ident
 
 
 def _count() -> int:
     """Users' threads other than the main one. C's count has the runtime's own threads in it."""
-    platform = sum(not process.is_runtimes_own(*each) for each in native.current_frames().items())
+    platform = sum(
+        not process.is_runtimes_own(*each) for each in unpatched.current_frames().items()
+    )
     return max(platform - 1, 0) + runtime.thread_count()
 
 
@@ -79,7 +66,7 @@ def _excepthook(in_c: Callable[[Any], None]) -> Callable[[Any], None]:
 
 def _current_thread(general: Callable[[], Any]) -> Callable[[], Any]:
     def current_thread() -> Any:
-        task = hosts[get_ident()].task
+        task = current_task()
         if task.carrier is not None and isinstance(task.thread, threading.Thread):
             return task.thread
         return general()
@@ -88,7 +75,11 @@ def _current_thread(general: Callable[[], Any]) -> Callable[[], Any]:
 
 
 def _main_ident(in_c: Callable[[], int]) -> Callable[[], int]:
-    return lambda: hosts[ident].task.ident if (ident := in_c()) in hosts else ident
+    def main_ident() -> int:
+        host = known_hosts().get(ident := in_c())
+        return ident if host is None else host.task.ident
+
+    return main_ident
 
 
 class _StackSize:
@@ -131,10 +122,10 @@ def install(virtual: bool, platform_threads: tuple[str, ...]) -> None:
         replace(threading.Thread, "__repr__", launch.describe)
         rebind(threading.Thread, "native_id", property(launch.native_id))
         replace(threading.Thread, "start", start)
-        for name, field in light_init.FIELDS.items():
+        for name, field in threads.LAZY_FIELDS.items():
             rebind(threading.Thread, name, field)
         replace(threading.Thread, "__init__", light_init.init)
         if hasattr(threading, "_start_new_thread"):
-            rebind(threading, "_start_new_thread", native.start_thread)
+            rebind(threading, "_start_new_thread", unpatched.start_thread)
         replace(_thread, "start_new_thread", _start_bare)
         replace(_thread, "start_new", _start_bare)

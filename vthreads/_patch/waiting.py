@@ -4,9 +4,10 @@ import os
 import select
 import time
 
-from vthreads._io import children, multiplex
-from vthreads._os import native
-from vthreads._os.patching import replace, wrap
+from vthreads._cpython.patching import replace, wrap
+from vthreads._io import multiplex
+from vthreads._io.process import children
+from vthreads._os import unpatched
 from vthreads._sync import waits
 
 
@@ -14,7 +15,7 @@ def install() -> None:
     replace(time, "sleep", waits.patched_sleep)
 
     replace(select, "select", multiplex.select)
-    replace(native.PollType, "poll", multiplex.poll)
+    replace(unpatched.PollType, "poll", multiplex.poll)
     if hasattr(select, "epoll"):
         wrap(select.epoll, "poll", multiplex.epoll_poll)
         wrap(select.epoll, "close", multiplex.closing)

@@ -9,14 +9,14 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterator
-from time import monotonic
 from typing import Any
 
 from billiard.einfo import ExceptionInfo
 from celery import exceptions
 
-from vthreads._core.alarms import Alarm
+from vthreads._core import Alarm
 from vthreads._errors import Interrupted
+from vthreads._os.unpatched import monotonic
 from vthreads._threads.thread import Thread
 
 _numbers = itertools.count(1 << 32)  # Celery shows these as pids, so they are beyond any real one

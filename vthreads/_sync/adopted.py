@@ -7,185 +7,178 @@ C code can release one without telling us, so waiters also look again now and th
 The functions here replace the methods of the C types.
 """
 
+import _thread
+import contextlib
 import weakref
-from typing import Any
 
-from vthreads._core.host import hosts
-from vthreads._os import capi, native
-from vthreads._os.native import get_ident, lock_acquire, lock_release
-from vthreads._os.sections import atomic_step
-from vthreads._sync.lock import HOLDER, RECHECK, Mutex, RLock, deadline_of
-from vthreads._sync.wait_queue import SideTable
+from vthreads._core import Task, atomic, current_host, current_task
+from vthreads._cpython import objects
+from vthreads._os import unpatched
+from vthreads._os.unpatched import get_ident, lock_acquire, lock_release
+from vthreads._sync.lock import RECHECK, BaseLock, ReentrantLock, deadline_of
+from vthreads._sync.side_table import SideTable
 
-_native_is_owned = native.RLockType._is_owned
-_native_release_save = native.RLockType._release_save
-_native_reinit = native.RLockType._at_fork_reinit
+_is_owned_in_c = unpatched.RLockType._is_owned
+_release_save_in_c = unpatched.RLockType._release_save
+_reinit_in_c = unpatched.RLockType._at_fork_reinit
 
 
-class _AdoptedLock(Mutex):
-    """Made only when a C lock is contended."""
+def _recheck(adopted: BaseLock) -> float:
+    return RECHECK * max(len(adopted._waiters or ()), 0.2)
+
+
+class _AdoptedLock(BaseLock):
+    """It is made only when a C lock is contended."""
 
     __slots__ = ("_lock",)
+    _recheck = _recheck
 
-    @atomic_step
-    def __init__(self, lock: Any) -> None:
+    def __init__(self, lock: _thread.LockType) -> None:
         super().__init__()
         self._lock = weakref.ref(lock)
 
-    @atomic_step
-    def _take(self, token: object) -> bool:
-        if not lock_acquire(self._lock(), False):
+    def _take(self, task: Task) -> bool:
+        lock = self._lock()
+        if lock is None or not lock_acquire(lock, False):
             return False
-        self._state[HOLDER] = token
-        return True
+        self.forget_holder()
+        return super()._take(task)
 
-    @atomic_step
     def _is_taken(self) -> bool:
-        return bool(self._lock().locked())  # type: ignore[union-attr]
+        lock = self._lock()
+        return lock is not None and lock.locked()
 
-    @atomic_step
-    def _drop(self) -> None:
-        self._state.pop(HOLDER, None)
-        lock_release(self._lock())
-
-    @atomic_step
-    def _recheck(self) -> float:
-        return RECHECK * max(len(self._waiters or ()), 0.2)
+    def forget_holder(self) -> None:
+        with contextlib.suppress(RuntimeError):  # It was taken without contention.
+            self._drop()
 
 
-class _AdoptedRLock(RLock):
+class _AdoptedRLock(ReentrantLock):
     """The C lock belongs to an OS thread, so this one says which thread on it is the holder."""
 
     __slots__ = ("_lock", "_taken_on")
-    _recheck: Any = _AdoptedLock._recheck
+    _recheck = _recheck
 
-    @atomic_step
-    def __init__(self, lock: Any) -> None:
+    def __init__(self, lock: object) -> None:
         super().__init__()
         self._lock = weakref.ref(lock)
-        self._taken_on = 0  # the OS thread that is taking or has taken the C lock for this object
+        self._taken_on = 0  # This OS thread is taking or has taken the C lock for the holder.
 
-    @atomic_step
-    def _take(self, token: object) -> bool:
-        if not super()._take(token):
+    def _take(self, task: Task) -> bool:
+        if not super()._take(task):
             return False
-        if not _native_is_owned(self._lock()):
+        if not _is_owned_in_c(self._lock()):
             self._taken_on = get_ident()
-            if native.rlock_acquire(self._lock(), False):
+            if unpatched.rlock_acquire(self._lock(), False):
                 return True
         self._taken_on = 0
         super()._drop()
         return False
 
-    @atomic_step
     def _is_taken(self) -> bool:
-        return super()._is_taken() or native.RLockType.__repr__(self._lock()).startswith("<locked")
+        in_c = unpatched.RLockType.__repr__(self._lock()).startswith("<locked")
+        return super()._is_taken() or in_c
 
-    @atomic_step
     def _drop(self) -> None:
-        # Only its owner may release the C lock, and it may have been taken on another OS thread.
-        capi.words(id(self._lock()) + capi.HEADER, 2)[1] = get_ident()
-        _native_release_save(self._lock())
+        if self._taken_on != get_ident():
+            objects.set_owner(self._lock(), get_ident())
+        _release_save_in_c(self._lock())
         self._taken_on = 0
         super()._drop()
+
+    def is_held_in_c(self) -> bool:
+        """Whether the caller took the lock before patching, and so must go on in C."""
+        return (
+            self._taken_on != get_ident()
+            and _is_owned_in_c(self._lock())
+            and not current_host().is_carrier
+        )
 
 
 _locks: SideTable[_AdoptedLock] = SideTable()
 _rlocks: SideTable[_AdoptedRLock] = SideTable()
 
 
-@atomic_step
-def acquire(lock: Any, /, blocking: bool = True, timeout: float = -1) -> bool:
+@atomic
+def acquire(lock: _thread.LockType, /, blocking: bool = True, timeout: float = -1) -> bool:
     deadline = None if blocking is True and timeout == -1 else deadline_of(blocking, timeout)
     if lock_acquire(lock, False):
         return True
-    return deadline != 0 and _locks.ensure(lock, lambda: _AdoptedLock(lock))._acquire_slowly(
-        deadline
-    )
+    if deadline == 0:
+        return False
+    return _locks.ensure(lock, lambda: _AdoptedLock(lock))._acquire_slowly(deadline)
 
 
-@atomic_step
-def release(lock: Any, /, *exc_info: object) -> None:
+@atomic
+def release(
+    lock: _thread.LockType, kind: object = None, error: object = None, traceback: object = None, /
+) -> None:
     adopted = _locks.get(id(lock))
     if adopted is not None:
-        adopted._state.pop(HOLDER, None)
+        adopted.forget_holder()
     lock_release(lock)
-    adopted = _locks.get(id(lock))  # a first waiter may have come just now
+    adopted = _locks.get(id(lock))  # A first waiter may have come just now.
     if adopted is not None:
         adopted._wake_next()
 
 
-@atomic_step
-def _adopt(lock: Any) -> _AdoptedRLock:
+def _adopt(lock: object) -> _AdoptedRLock:
     return _rlocks.get(id(lock)) or _rlocks.ensure(lock, lambda: _AdoptedRLock(lock))
 
 
-@atomic_step
-def _held_natively(lock: Any, adopted: _AdoptedRLock) -> bool:
-    """Whether the caller took the lock before patching, and so must go on in C."""
-    ident = get_ident()
-    return adopted._taken_on != ident and _native_is_owned(lock) and not hosts[ident].switches
-
-
-@atomic_step
-def acquire_reentrant(lock: Any, /, blocking: bool = True, timeout: float = -1) -> bool:
-    deadline = None if blocking is True and timeout == -1 else deadline_of(blocking, timeout)
+@atomic
+def acquire_reentrant(lock: object, /, blocking: bool = True, timeout: float = -1) -> bool:
     adopted = _adopt(lock)
-    if adopted._is_owned():
-        adopted._depth += 1
-        return True
-    if _held_natively(lock, adopted):
-        return bool(native.rlock_acquire(lock))
-    if adopted._take(hosts[get_ident()].task.ident):
-        return True
-    return deadline != 0 and adopted._acquire_slowly(deadline)
+    if adopted.is_held_in_c():
+        return bool(unpatched.rlock_acquire(lock, blocking, timeout))
+    return adopted.acquire(blocking, timeout)
 
 
-@atomic_step
-def release_reentrant(lock: Any, /, *exc_info: object) -> None:
+@atomic
+def release_reentrant(
+    lock: object, kind: object = None, error: object = None, traceback: object = None, /
+) -> None:
     adopted = _adopt(lock)
-    if adopted._is_owned():
+    if adopted._holder() is current_task():
         if adopted._depth:
             adopted._depth -= 1
-            return
-        adopted._drop()
-    elif _held_natively(lock, adopted):
-        native.rlock_release(lock)
+        else:
+            adopted._release_slowly()
+    elif adopted.is_held_in_c():
+        unpatched.rlock_release(lock)
+        adopted._wake_next()
     else:
         raise RuntimeError("cannot release un-acquired lock")
-    adopted._wake_next()
 
 
-@atomic_step
-def is_owned(lock: Any, /) -> bool:
+@atomic
+def is_owned(lock: object, /) -> bool:
     adopted = _adopt(lock)
-    return adopted._is_owned() or _held_natively(lock, adopted)
+    return adopted._is_owned() or adopted.is_held_in_c()
 
 
-@atomic_step
-def recursion_count(lock: Any, /) -> int:
+def recursion_count(lock: object, /) -> int:
     adopted = _adopt(lock)
-    if _held_natively(lock, adopted):
+    if adopted.is_held_in_c():
         return int(repr(lock).partition("count=")[2].split()[0])
     return adopted._recursion_count()
 
 
-@atomic_step
-def release_save(lock: Any, /) -> Any:
+@atomic
+def release_save(lock: object, /) -> tuple[int, int]:
     adopted = _adopt(lock)
     if adopted._is_owned():
         return adopted._release_save()
-    saved = _native_release_save(lock)
+    saved: tuple[int, int] = _release_save_in_c(lock)
     adopted._wake_next()
     return saved
 
 
-@atomic_step
-def acquire_restore(lock: Any, saved: tuple[int, int], /) -> None:
+@atomic
+def acquire_restore(lock: object, saved: tuple[int, int], /) -> None:
     _adopt(lock)._acquire_restore(saved)
 
 
-@atomic_step
-def reinit_reentrant(lock: Any, /) -> None:
+def reinit_reentrant(lock: object, /) -> None:
     _rlocks.pop(id(lock), None)
-    _native_reinit(lock)
+    _reinit_in_c(lock)

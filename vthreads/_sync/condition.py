@@ -5,25 +5,21 @@ timed out or been interrupted does raise, so a notification is never spent on a 
 """
 
 import threading
-from time import monotonic
 from typing import Any
 
-from vthreads._core.alarms import Shield
-from vthreads._core.host import hosts
-from vthreads._core.waiter import Waiter
-from vthreads._os.native import get_ident
-from vthreads._os.sections import atomic_step
+from vthreads._core import Shield, Waiter, atomic, current_host
+from vthreads._os.unpatched import monotonic
 from vthreads._sync.lock import Lock, RLock, deadline_of
 
 
-@atomic_step
+@atomic
 def wait(self: Any, timeout: float | None = None) -> bool:
     if not self._is_owned():
         raise RuntimeError("cannot wait on un-acquired lock")
     deadline = None
     if timeout is not None:
         deadline = deadline_of(True, timeout) if timeout > 0 else monotonic()
-    waiter = Waiter(hosts[get_ident()], self)
+    waiter = Waiter(current_host(), self)
     self._waiters.append(waiter)
     saved = self._release_save()
     woken = False
@@ -43,7 +39,6 @@ def wait(self: Any, timeout: float | None = None) -> bool:
 class Condition(threading.Condition):
     """A condition that parks whether or not the stdlib is patched."""
 
-    @atomic_step
     def __init__(self, lock: Lock | RLock | None = None) -> None:
         super().__init__(lock or RLock())  # type: ignore[arg-type]
 

@@ -4,129 +4,153 @@ A lock's state is a dict, because `setdefault` takes it and records its holder i
 A free lock goes to whoever asks first, which spares a hand-over. But a waiter that was woken and
 lost is handed the lock at the next release, so that a thread that relocks in a loop starves no one.
 
-The uncontended paths are written out in each class: a call would cost a third of their time.
+The uncontended paths are single steps, and need no section. Taking a lock goes as deep into the
+stack as releasing it does, so `with lock:` cannot meet the recursion limit on its way out.
 """
 
-from time import monotonic
-from typing import Any
+from typing import ClassVar, NoReturn, cast
 
-from vthreads._core.alarms import Shield, postpone
-from vthreads._core.host import hosts
-from vthreads._core.runtime import runtime
-from vthreads._core.waiter import Waiter
+from vthreads._core import (
+    ParkingLot,
+    Shield,
+    Task,
+    Waiter,
+    atomic,
+    atomic_step,
+    current_host,
+    current_task,
+    postpone,
+    raise_later,
+)
 from vthreads._errors import Interrupted
-from vthreads._os import native
-from vthreads._os.native import get_ident
-from vthreads._os.sections import atomic_step
-from vthreads._sync.wait_queue import WaitQueue
+from vthreads._os import unpatched
+from vthreads._os.unpatched import monotonic
 
-HOLDER, QUEUE = 0, 1  # keys of the state; the holder is an ident, or a waiter that was handed it
+# These are the keys of a lock's state. The lot is there so that two first waiters agree on one.
+_HOLDER, _LOT = 0, 1
 _GRACE, _LONGEST_GRACE = 0.05, 1.0
-_PATIENCE = 0.001  # a waiter that has lost for this long is owed the lock
-RECHECK = 0.05  # how often to look when a wake-up may never come
+_PATIENCE = 0.001  # A waiter that has been losing for this long is handed the lock.
+RECHECK = 0.05  # This is how often to look when a wake-up may never come.
+_HANDED = "handed"  # A waiter is woken with this if the lock has been taken for it.
 
 
-_HANDED = "handed"  # what a waiter is woken with if the lock has been taken for it
+class _StarvingWaiter(Waiter):
+    __slots__ = ()
 
-
-class _Owed(Waiter):
-    __slots__ = ("ident",)
-
-    @atomic_step
-    def offer(self, lock: "Mutex") -> bool:
-        """As `wake`; but take the lock for this waiter once it can no longer leave."""
+    def hand(self, lock: "BaseLock") -> bool:
+        """As `wake`, but take the lock for this waiter once it can no longer leave."""
         try:
             task = self.ticket.pop()
         except IndexError:
             return False
-        if self.host.dead:
+        if self.host.gone:
             return False
-        self.ident = task.ident
-        self.value = _HANDED if lock._take(self) else True
+        self.value = _HANDED if lock._take(task) else True
         self.host.nudge(task)
         return True
 
 
-@atomic_step
-def deadline_of(blocking: Any, timeout: Any) -> float | None:
-    """Check `acquire`'s arguments as the stdlib does."""
+def deadline_of(blocking: bool, timeout: float) -> float | None:
+    """Check `acquire`'s arguments as the stdlib does. The deadline is 0 if it must not wait."""
+    if blocking is False and timeout == -1:
+        return 0.0
     if not (blocking is True and type(timeout) is float and 0 <= timeout < 1e9):
-        native.lock_acquire(native.allocate_lock(), blocking, timeout)
+        unpatched.lock_acquire(unpatched.allocate_lock(), blocking, timeout)
     if not blocking:
         return 0.0
     return None if timeout < 0 else monotonic() + float(timeout)
 
 
 class _AlsoNative(type):
-    """Keeps `isinstance(lock, threading.Lock)` true of a lock from before patching."""
+    """It keeps `isinstance(lock, threading.Lock)` true of a lock from before patching."""
 
-    @atomic_step
     def __instancecheck__(cls, instance: object) -> bool:
         return super().__instancecheck__(instance) or type(instance) is vars(cls).get("_native")
 
 
-class Mutex(metaclass=_AlsoNative):
-    """The contended paths."""
+class BaseLock(metaclass=_AlsoNative):
+    """A lock that any thread may release."""
 
     __slots__ = ("__weakref__", "_state", "_waiters")
 
-    @atomic_step
     def __init__(self) -> None:
-        self._state: dict[int, Any] = {}
-        self._waiters: WaitQueue | None = None
+        self._state: dict[int, Task] = {}
+        self._waiters: ParkingLot | None = None  # It is made by the first thread that must wait.
 
-    @atomic_step
     def _at_fork_reinit(self) -> None:
         self._state.clear()
         self._waiters = None
 
-    @atomic_step
-    def __reduce_ex__(self, protocol: object) -> Any:
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise TypeError(f"cannot pickle '_thread.{type(self).__name__}' object")
 
     @atomic_step
     def locked(self) -> bool:
-        return HOLDER in self._state
+        return _HOLDER in self._state
+
+    def _holder(self) -> Task | None:
+        """The thread that took the lock."""
+        return self._state.get(_HOLDER)
 
     @atomic_step
-    def _holder(self) -> int | None:
-        """The ident of the thread that took the lock."""
-        holder = self._state.get(HOLDER)
-        return holder.ident if type(holder) is _Owed else holder
+    def _take(self, task: Task) -> bool:
+        state = self._state
+        return _HOLDER not in state and state.setdefault(_HOLDER, task) is task
 
-    @atomic_step
-    def _take(self, token: object) -> bool:
-        return HOLDER not in self._state and self._state.setdefault(HOLDER, token) is token
-
-    @atomic_step
-    def _is_taken(self) -> bool:
-        return HOLDER in self._state
-
-    @atomic_step
-    def _accept(self, ident: int) -> None:
-        """After a hand-over. Any thread may have released a plain lock since, so leave it be."""
-
-    @atomic_step
     def _drop(self) -> None:
-        del self._state[HOLDER]
+        try:
+            del self._state[_HOLDER]
+        except KeyError:
+            raise RuntimeError("release unlocked lock") from None
 
     @atomic_step
+    def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
+        deadline = None if timeout == -1 and blocking is True else deadline_of(blocking, timeout)
+        return self._take(current_task()) or (deadline != 0 and self._acquire_slowly(deadline))
+
+    @atomic_step
+    def release(self, kind: object = None, error: object = None, traceback: object = None) -> None:
+        """It is `__exit__` too, and ignores that method's arguments."""
+        if self._waiters:
+            return self._release_slowly()
+        try:
+            del self._state[_HOLDER]
+            if self._waiters:  # The first one has come just now.
+                self._wake_next()
+        except KeyError:
+            raise RuntimeError("release unlocked lock") from None
+        except BaseException:  # A trace hook has raised between those two steps.
+            self._wake_next()
+            raise
+
+    __enter__, __exit__ = acquire, release
+
+    # These are the contended paths.
+
+    def _is_taken(self) -> bool:
+        return _HOLDER in self._state
+
     def _recheck(self) -> float | None:
+        """How often a waiter must look for itself, if a release may come without a wake-up."""
         return None
 
-    @atomic_step
+    @atomic
+    def _release_slowly(self) -> None:
+        self._drop()
+        self._wake_next()
+
+    @atomic
     def _wake_next(self) -> None:
-        """After a release."""
         waiters = self._waiters
         while waiters:
             try:
                 waiter = waiters.popleft()
             except IndexError:
                 return
-            if waiter.offer(self) if type(waiter) is _Owed else waiter.wake():
+            if waiter.hand(self) if type(waiter) is _StarvingWaiter else waiter.wake():
                 return
 
-    @atomic_step
+    @atomic
     def _acquire_slowly(self, deadline: float | None) -> bool:
         try:
             return self._contend(deadline)
@@ -137,226 +161,167 @@ class Mutex(metaclass=_AlsoNative):
             postpone(interrupt)
             return True
 
-    @atomic_step
+    @atomic
+    def _acquire_regardless(self) -> None:
+        """Take the lock back after a wait. Only a second exception, such as Ctrl-C, stops that."""
+        task = current_task()
+        if not self._take(task):
+            with Shield():
+                try:
+                    self._contend(None)
+                except BaseException as error:
+                    self._contend(None)
+                    raise_later(task, error)
+
     def _contend_briefly(self) -> bool:
+        """Wait for as long as the holder seems to be only waiting for its turn to run."""
         last_chance = monotonic() + _LONGEST_GRACE
         with Shield():
             while not self._contend(monotonic() + _GRACE):
-                holder = runtime.find(self._holder() or 0)
-                waiter = holder and holder.waiter
-                stuck = holder in (None, hosts[get_ident()].task) or (waiter and waiter.ticket)
-                if stuck or monotonic() > last_chance:
-                    return False  # the holder is not just waiting for its turn to run
+                holder = self._holder()
+                if holder is None or holder is current_task() or holder.done or not holder.virtual:
+                    return False
+                waiter = holder.waiter
+                if (waiter is not None and waiter.ticket) or monotonic() > last_chance:
+                    return False
         return True
 
-    @atomic_step
     def _contend(self, deadline: float | None) -> bool:
-        host = hosts[get_ident()]
-        ident, outer = host.task.ident, host.task.waiter
-        state = self._state
-        waiters = self._waiters = state.setdefault(QUEUE, WaitQueue())
+        host = current_host()
+        task, outer = host.task, host.task.waiter
+        waiters = self._waiters = cast(ParkingLot, self._state.setdefault(_LOT, ParkingLot()))  # type: ignore[arg-type]
         began = monotonic()
         kind, enqueue = Waiter, waiters.append
         while deadline is None or monotonic() < deadline:
             # A signal handler may be waiting in the middle of its own thread's wait for this lock.
             recheck = self._recheck() if outer is None else RECHECK
+            limit = deadline if recheck is None else min(monotonic() + recheck, deadline or 1e99)
             waiter = kind(host, self)
             waiter.since = began
             enqueue(waiter)
             woken = None
             try:
-                limit = (
-                    deadline if recheck is None else min(monotonic() + recheck, deadline or 1e99)
-                )
                 # Withdraw before taking the lock, or its next release could be spent on us.
                 if self._is_taken() or not waiter.cancel():
                     woken = waiter.wait(limit)
-            except BaseException:
-                self._abandon(waiter)
-                raise
             finally:
                 if not woken:
                     waiters.discard(waiter)
-            held = None if outer is None else state.get(HOLDER)
-            if type(held) is _Owed and held.ident == ident and held.value is _HANDED:
-                held.value, woken = True, _HANDED  # to a wait that this one is in the middle of
-            if woken is _HANDED:
-                self._accept(ident)
-                return True
-            if self._take(ident):
+            if outer is not None and outer.on is self and outer.value is _HANDED:
+                outer.value, woken = True, _HANDED  # That wait will have to queue again.
+            if woken is _HANDED or self._take(task):
                 return True
             if woken:
                 enqueue = waiters.appendleft
-                kind = _Owed if monotonic() - began > _PATIENCE else Waiter
-        return self._take(ident)
-
-    @atomic_step
-    def _abandon(self, waiter: Waiter) -> None:
-        """Pass on a wake-up that an exception, such as Ctrl-C, has made useless."""
-        if not waiter.cancel() and waiter.value is not None:
-            if self._state.get(HOLDER) is waiter:
-                self._drop()
-            self._wake_next()
-
-    @atomic_step
-    def _acquire_shielded(self) -> None:
-        if not self._take(hosts[get_ident()].task.ident):
-            with Shield():
-                self._contend(None)
+                kind = _StarvingWaiter if monotonic() - began > _PATIENCE else Waiter
+        return self._take(task)
 
 
-class Lock(Mutex):
+class Lock(BaseLock):
     __module__ = "_thread"
     __slots__ = ()
-    _native = native.LockType
+    _native: ClassVar[type] = unpatched.LockType
 
-    @atomic_step
     def __init_subclass__(cls) -> None:
         raise TypeError("type '_thread.lock' is not an acceptable base type")
 
-    @atomic_step
-    def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
-        deadline = None
-        if timeout != -1 or blocking is not True:
-            deadline = (
-                0.0 if blocking is False and timeout == -1 else deadline_of(blocking, timeout)
-            )
-        state, ident = self._state, hosts[get_ident()].task.ident
-        if 0 not in state and state.setdefault(0, ident) is ident:
-            return True
-        return deadline != 0 and self._acquire_slowly(deadline)
+    acquire_lock, release_lock, locked_lock = BaseLock.acquire, BaseLock.release, BaseLock.locked
 
-    @atomic_step
-    def __enter__(self) -> bool:
-        state, ident = self._state, hosts[get_ident()].task.ident
-        if 0 not in state and state.setdefault(0, ident) is ident:
-            return True
-        return self._acquire_slowly(None)
+    # `threading.Condition` looks for these.
 
-    @atomic_step
-    def release(self) -> None:
-        try:
-            del self._state[0]
-        except KeyError:
-            raise RuntimeError("release unlocked lock") from None
-        if self._waiters:
-            self._wake_next()
+    _is_owned = BaseLock.locked
+    _release_save = BaseLock.release
 
-    @atomic_step
-    def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
-        try:
-            del self._state[0]
-        except KeyError:
-            raise RuntimeError("release unlocked lock") from None
-        if self._waiters:
-            self._wake_next()
-
-    acquire_lock, release_lock, locked_lock = acquire, release, Mutex.locked
-
-    # What `threading.Condition` looks for.
-
-    _is_owned = Mutex.locked
-    _release_save = release
-
-    @atomic_step
     def _acquire_restore(self, saved: None) -> None:
-        self._acquire_shielded()
+        self._acquire_regardless()
 
-    @atomic_step
     def __repr__(self) -> str:
         return f"<{'locked' if self.locked() else 'unlocked'} _thread.lock object at {id(self):#x}>"
 
 
-class RLock(Mutex):
-    __module__ = "_thread"
-    __slots__ = ("_depth",)
-    _native = native.RLockType
+class ReentrantLock(BaseLock):
+    """A lock that its holder may take again, and that only its holder may release."""
 
-    @atomic_step
-    def __init__(self, *ignored: object, **also_ignored: object) -> None:  # as in C
+    __slots__ = ("_depth",)
+
+    def __init__(self) -> None:
         self._state = {}
         self._waiters = None
-        self._depth = 0  # acquisitions beyond the first; the holder's
+        self._depth = 0  # The holder counts its acquisitions beyond the first here.
 
-    @atomic_step
-    def __init_subclass__(cls) -> None:
-        cls.__new__ = staticmethod(_ready_made) if cls.__new__ is object.__new__ else cls.__new__  # type: ignore[assignment]
-
-    @atomic_step
-    def _accept(self, ident: int) -> None:
-        self._state[HOLDER] = ident
-
-    @atomic_step
     def _at_fork_reinit(self) -> None:
         super()._at_fork_reinit()
         self._depth = 0
 
     @atomic_step
     def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
-        deadline = None
-        if timeout != -1 or blocking is not True:
-            deadline = deadline_of(blocking, timeout)
-        state, ident = self._state, hosts[get_ident()].task.ident
-        if 0 in state:
-            if state.get(0) == ident:
-                self._depth += 1
-                return True
-        elif state.setdefault(0, ident) is ident:
+        deadline = None if timeout == -1 and blocking is True else deadline_of(blocking, timeout)
+        task = current_task()
+        if self._take(task):
+            return True
+        if self._state.get(_HOLDER) is task:
+            self._depth += 1
             return True
         return deadline != 0 and self._acquire_slowly(deadline)
 
-    __enter__ = acquire
-
     @atomic_step
-    def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
-        if self._state.get(0) != hosts[get_ident()].task.ident:
+    def release(self, kind: object = None, error: object = None, traceback: object = None) -> None:
+        if self._state.get(_HOLDER) is not current_task():
             raise RuntimeError("cannot release un-acquired lock")
         if self._depth:
             self._depth -= 1
+        elif self._waiters:
+            self._release_slowly()
         else:
-            del self._state[0]
-            if self._waiters:
-                self._wake_next()
+            BaseLock.release(self)
 
-    @atomic_step
-    def release(self) -> None:
-        RLock.__exit__(self)
+    __enter__, __exit__ = acquire, release
 
-    @atomic_step
     def _recursion_count(self) -> int:
         return self._depth + 1 if self._is_owned() else 0
 
-    # What `threading.Condition` looks for.
+    # `threading.Condition` looks for these.
 
     @atomic_step
     def _is_owned(self) -> bool:
-        return bool(self._state.get(HOLDER) == hosts[get_ident()].task.ident)
+        return self._state.get(_HOLDER) is current_task()
 
-    @atomic_step
+    @atomic
     def _release_save(self) -> tuple[int, int]:
-        if HOLDER not in self._state:
+        holder = self._holder()
+        if holder is None:
             raise RuntimeError("cannot release un-acquired lock")
-        saved = self._depth + 1, self._state[HOLDER]
-        self._depth = 0
-        self._drop()
-        self._wake_next()
-        return saved
+        count, self._depth = self._depth + 1, 0
+        self._release_slowly()
+        return count, holder.ident
 
-    @atomic_step
+    @atomic
     def _acquire_restore(self, saved: tuple[int, int]) -> None:
-        self._acquire_shielded()
+        self._acquire_regardless()
         self._depth = saved[0] - 1
 
-    @atomic_step
+
+class RLock(ReentrantLock):
+    __module__ = "_thread"
+    __slots__ = ()
+    _native: ClassVar[type] = unpatched.RLockType
+
+    def __init__(self, *ignored: object, **also_ignored: object) -> None:  # C ignores them too.
+        ReentrantLock.__init__(self)
+
+    def __init_subclass__(cls) -> None:
+        if cls.__new__ is object.__new__:
+            cls.__new__ = staticmethod(_ready_made)  # type: ignore[assignment]
+
     def __repr__(self) -> str:
-        count = self._depth + 1 if HOLDER in self._state else 0
+        holder = self._holder()
+        owner, count = (0, 0) if holder is None else (holder.ident, self._depth + 1)
         return (
             f"<{'locked' if count else 'unlocked'} _thread.RLock object"
-            f" owner={self._holder() or 0} count={count} at {id(self):#x}>"
+            f" owner={owner} count={count} at {id(self):#x}>"
         )
 
 
-@atomic_step
 def _ready_made(cls: type[RLock], /, *args: object, **kwargs: object) -> RLock:
     """A subclass of the C type need not call its `__init__`."""
     lock = object.__new__(cls)
@@ -364,4 +329,4 @@ def _ready_made(cls: type[RLock], /, *args: object, **kwargs: object) -> RLock:
     return lock
 
 
-Lock.__name__ = "lock"  # as error messages name it
+Lock.__name__ = "lock"  # Error messages name it so.

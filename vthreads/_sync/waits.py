@@ -1,20 +1,15 @@
-"""Waits that need no object: sleep, yield, park and join; and the blocks that bound them."""
+"""Waits that need no object: sleep, yield and park; and the blocks that bound them."""
 
 import contextlib
 import operator
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from threading import TIMEOUT_MAX
-from time import monotonic
-from types import TracebackType
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from vthreads._core.alarms import Alarm, Shield
-from vthreads._core.host import current_host, current_task, handles_signals, hosts
-from vthreads._core.task import NO_PREEMPTION, Task
-from vthreads._core.waiter import Waiter
-from vthreads._os import native
-from vthreads._os.native import get_ident
+from vthreads._core import Alarm, NoPreemption, Shield, Task, Waiter, atomic, current_host
+from vthreads._cpython import signals
+from vthreads._os import unpatched
+from vthreads._os.unpatched import monotonic
 
 T = TypeVar("T")
 _PARKED = "park"
@@ -32,46 +27,53 @@ def deadline_after(timeout: float | None, name: str = "timeout") -> float | None
     return monotonic() + timeout
 
 
+@atomic
+def wait_until(deadline: float, on: object, since: float | None = None) -> None:
+    """Wait for nothing but the time. An interrupt that is pending is raised even if it is past."""
+    waiter = Waiter(current_host(), on)
+    if since is not None:
+        waiter.since = since
+    waiter.wait(deadline)
+
+
 def sleep(seconds: float, /) -> None:
     """Pause the current thread, as `time.sleep` does. It can be interrupted."""
     length = seconds
     if not isinstance(seconds, float):
         length = operator.index(seconds) if hasattr(seconds, "__index__") else -1
     if not 0 <= length < TIMEOUT_MAX:
-        return native.sleep(seconds)  # type: ignore[no-any-return]  # which raises
-    if length:
-        Waiter(hosts[get_ident()], "sleep").wait(monotonic() + length)
+        unpatched.sleep(seconds)  # This raises the stdlib's error.
+    elif length:
+        wait_until(monotonic() + length, "sleep")
     else:
         yield_now()
 
 
-def _may_miss_a_signal(seconds: Any) -> bool:
+def _may_miss_a_signal(seconds: float) -> bool:
     """C's sleep goes on if another thread takes the signal. The main thread's waits look for it."""
-    return type(seconds) in (int, float) and seconds > 1 and handles_signals()
+    return type(seconds) in (int, float) and seconds > 1 and signals.is_main_thread()
 
 
-def patched_sleep(seconds: Any, /) -> None:
+def patched_sleep(seconds: float, /) -> None:
     """`time.sleep`."""
-    host: Any = hosts[get_ident()]
-    if seconds is _ZERO and host.switches and not (host.task.interrupted or host.task.alarms):
-        host.yield_now()  # straight there: two calls are a quarter of a switch
-    elif host.parks or _may_miss_a_signal(seconds):
+    if seconds is _ZERO:
+        yield_now()  # Going straight there saves a quarter of a switch.
+    elif current_host().cooperative or _may_miss_a_signal(seconds):
         sleep(seconds)
     else:
-        native.sleep(seconds)
+        unpatched.sleep(seconds)
 
 
+@atomic
 def yield_now() -> None:
     """Let other threads run. A pending interrupt is raised here."""
-    host: Any = hosts[get_ident()]
-    if host.task.interrupted or host.task.alarms:
-        Waiter(host, "sleep").wait(0.0)
-    if host.switches:
-        host.yield_now()
-    else:
-        native.sleep(0)
+    host = current_host()
+    if host.task.interruption is not None or host.task.scopes:
+        wait_until(0.0, "sleep")
+    host.yield_now()
 
 
+@atomic
 def park(timeout: float | None = None) -> None:
     """Use up this thread's permit, waiting for `unpark` to give one, or for `timeout` seconds."""
     deadline = deadline_after(timeout)
@@ -79,7 +81,7 @@ def park(timeout: float | None = None) -> None:
     task = host.task
     if not task.permit:
         waiter = Waiter(host, _PARKED)
-        outer, task.waiter = task.waiter, waiter  # published, so look once more
+        outer, task.waiter = task.waiter, waiter  # This publishes it, so look once more.
         try:
             if not task.permit:
                 waiter.wait(deadline)
@@ -88,6 +90,7 @@ def park(timeout: float | None = None) -> None:
     task.permit = False
 
 
+@atomic
 def unpark(task: Task) -> None:
     waiter = task.waiter
     if waiter is not None and waiter.on is _PARKED and waiter.wake():
@@ -96,25 +99,6 @@ def unpark(task: Task) -> None:
     waiter = task.waiter
     if waiter is not None and waiter.on is _PARKED and task.permit:
         waiter.wake()
-
-
-def join(task: Task, deadline: float | None) -> None:
-    if task.done or sys.is_finalizing():
-        return
-    host = hosts[get_ident()]
-    if task is host.task:
-        raise RuntimeError("cannot join current thread")
-    waiter = Waiter(host, task)
-    task.joiners.append(waiter)
-    woken = None
-    try:
-        if not task.done:
-            woken = waiter.wait(deadline)
-    finally:
-        if not woken:
-            waiter.cancel()
-            with contextlib.suppress(ValueError):
-                task.joiners.remove(waiter)
 
 
 def poll_until(attempt: Callable[[], T], on: object, deadline: float | None = None) -> T:
@@ -128,13 +112,11 @@ def poll_until(attempt: Callable[[], T], on: object, deadline: float | None = No
         now = monotonic()
         if result or (deadline is not None and now >= deadline):
             return result
-        waiter = Waiter(current_host(), on)
-        waiter.since = began
-        waiter.wait(now + pause if deadline is None else min(now + pause, deadline))
+        wait_until(now + pause if deadline is None else min(now + pause, deadline), on, began)
         pause = min(1.5 * pause, 0.025)
 
 
-class timeout:  # noqa: N801 (used like a function)
+class timeout:  # noqa: N801 (It is used like a function.)
     """A block whose waits may last `seconds` in all; then it raises `TimeoutError`.
 
     Inside the block that error travels as `Interrupted`. Pure computation is not stopped.
@@ -148,17 +130,14 @@ class timeout:  # noqa: N801 (used like a function)
         self._seconds = seconds
         self._alarm: Alarm | None = None
 
+    @atomic
     def __enter__(self) -> None:
         if self._alarm is not None:
             raise RuntimeError("this timeout() is in use; make one for each block")
         self._alarm = Alarm(deadline_after(self._seconds)).__enter__()
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    @atomic
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         alarm, self._alarm = self._alarm, None
         assert alarm is not None
         alarm.__exit__()
@@ -171,12 +150,11 @@ def uninterruptible() -> contextlib.AbstractContextManager[None]:
     return Shield()
 
 
-@contextlib.contextmanager
-def no_preemption() -> Iterator[None]:
+class no_preemption(NoPreemption, contextlib.ContextDecorator):  # noqa: N801
     """A block in which this thread is switched out only if it waits. It is no lock."""
-    task = current_task()
-    task.masks += NO_PREEMPTION
-    try:
-        yield
-    finally:
-        task.masks -= NO_PREEMPTION
+
+    __module__ = "vthreads"
+
+    def _recreate_cm(self) -> "no_preemption":
+        """Each call of a decorated function has a block of its own."""
+        return no_preemption()

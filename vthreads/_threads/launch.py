@@ -1,7 +1,8 @@
-"""Running any `threading.Thread` object as a virtual thread, and joining either kind.
+"""Running any `threading.Thread` object as a virtual thread; joining and addressing either kind.
 
 A thread that vthreads has started holds its task in `_vthreads_task`, and the stdlib's own
-machinery for starting and joining, which differs in every release, is not used for it.
+machinery for starting and joining, which differs in every release, is not used for it. Every field
+that vthreads keeps on a thread begins with `_vthreads_`, so that a subclass may use any other name.
 """
 
 import contextlib
@@ -12,35 +13,22 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from vthreads._core.carrier import use_context
-from vthreads._core.host import Host, current_host, hosts
-from vthreads._core.pool import Pool
-from vthreads._core.runtime import next_ident, runtime
-from vthreads._core.task import Task
+from vthreads import _core
+from vthreads._core import Pool, Task, atomic, current_host, next_ident, runtime
+from vthreads._cpython.threads import INHERITS_CONTEXT, given_context, stdlib
 from vthreads._errors import Interrupted
-from vthreads._os.native import get_ident
 from vthreads._sync import waits
 from vthreads._sync.lock import deadline_of
 
-stdlib: Any = threading  # for its private names
-INHERITS_CONTEXT = bool(getattr(sys.flags, "thread_inherit_context", False))
-_HAS_CONTEXT = sys.version_info >= (3, 14)
-STARTED = threading.Event()  # stands in for each started thread's own, which is a kilobyte
+STARTED = threading.Event()  # It stands in for each started thread's own, which is a kilobyte.
 STARTED.set()
+_INTERRUPTED = "_vthreads_interrupted"  # This field notes an interrupt from before the start.
 
-start_platform = threading.Thread.start
+start_platform = atomic(threading.Thread.start)
 _join_platform = threading.Thread.join
 _platform_is_alive = threading.Thread.is_alive
 _platform_repr = threading.Thread.__repr__
-
-
-def pool_for(host: Host) -> Pool:
-    """A virtual thread's children run on its scheduler."""
-    carrier = host.task.carrier
-    if carrier is None or carrier.pool.closed or carrier.dead:
-        return runtime.default or runtime.default_pool()
-    pool: Pool = carrier.pool
-    return pool
+current_thread = threading.current_thread
 
 
 def enter(context: contextvars.Context | None) -> None:
@@ -50,7 +38,12 @@ def enter(context: contextvars.Context | None) -> None:
     if stdlib._profile_hook:
         sys.setprofile(stdlib._profile_hook)
     if context is not None:
-        use_context(context)
+        _core.use_context(context)
+
+
+def is_daemon(parent: Task) -> bool:
+    """Whether the threads that the current one starts are daemons by default."""
+    return parent.daemon if parent.carrier is not None else current_thread().daemon
 
 
 def report(thread: Any, error: BaseException, handler: Callable[..., object] | None = None) -> None:
@@ -70,85 +63,118 @@ def report(thread: Any, error: BaseException, handler: Callable[..., object] | N
             traceback.print_exc()
 
 
-def _run(thread: Any, context: contextvars.Context | None) -> None:
+def _run(thread: threading.Thread, context: contextvars.Context | None) -> None:
     try:
         if context is not None or stdlib._trace_hook or stdlib._profile_hook:
             enter(context)
         thread.run()
     except BaseException as error:
-        if hasattr(type(thread), "_vthreads_reports"):
+        if hasattr(type(thread), "_vthreads_fail"):
             raise
         report(thread, error)
 
 
-_run.runs_thread = True  # type: ignore[attr-defined]
-
-
+@atomic
 def start_virtual(thread: Any, pool: Pool | None = None, inherit: bool = INHERITS_CONTEXT) -> None:
     if not thread._initialized:
         raise RuntimeError("thread.__init__() not called")
     if thread._ident is not None:
         raise RuntimeError("threads can only be started once")
-    host = hosts[get_ident()]
-    context = getattr(thread, "_context", None) if _HAS_CONTEXT else None
-    if context is None or not isinstance(context, contextvars.Context):
-        context = contextvars.copy_context() if inherit else None
-    task = thread._vthreads_task = Task(
-        thread, _run, (thread, context), None, thread._daemonic, next_ident()
-    )
+    context = given_context(thread)
+    if context is None and inherit:
+        context = contextvars.copy_context()
+    target = getattr(thread, "_target", None)
+    target = type(thread).run if target is None else target
+    task = Task(thread, _run, (thread, context), target, thread._daemonic, next_ident())
+    thread._vthreads_task = task
     thread._ident = task.ident
     thread._started = STARTED
     if thread._vthreads_interrupted:
-        take_note(thread, task)
+        take_early_interrupt(thread, task)
     try:
-        (pool or pool_for(host)).submit(task, host)
-    except Exception:
+        _core.spawn(task, pool)
+    except BaseException:
         thread._ident = thread._vthreads_task = None
         thread._started = threading.Event()
         raise
 
 
-def take_note(thread: threading.Thread, task: Task) -> None:
-    """Act on an interrupt that came before the thread had a task."""
-    if vars(thread).pop("_vthreads_interrupted", False):
+def take_early_interrupt(thread: threading.Thread, task: Task) -> None:
+    if vars(thread).pop(_INTERRUPTED, False):
         task.interrupt()
 
 
-def join(thread: Any, timeout: float | None = None) -> None:
-    task = thread._vthreads_task
-    if task is not None and task.done and timeout is None and task.carrier is not None:
-        return
+def own_task(thread: threading.Thread) -> Task | None:
+    """The task of a thread that vthreads has started."""
+    task: Task | None = getattr(thread, "_vthreads_task", None)
+    return task
+
+
+def join(thread: threading.Thread, timeout: float | None = None) -> None:
+    task = own_task(thread)
+    if task is not None and timeout is None and task.virtual:
+        return None if task.done else _core.join(task)
     host = current_host()
-    if task is None and not host.parks:
+    if task is None and not host.cooperative:
         return _join_platform(thread, timeout)
     deadline = None if timeout is None else deadline_of(True, max(timeout, 0))
     if task is not None:
-        waits.join(task, deadline)
+        _core.join(task, deadline)
         if task.virtual or not task.done:
             return None
-    if task is not None and not host.switches:
-        return _join_platform(thread)  # it has only its thread-locals left to free
-    _join_platform(thread, 0)  # for its errors
+    if task is not None and not host.is_carrier:
+        return _join_platform(thread)  # It has only its thread-locals left to free.
+    _join_platform(thread, 0)  # This raises the stdlib's errors.
     waits.poll_until(lambda: not _platform_is_alive(thread), thread, deadline)
     return None
 
 
-def is_alive(thread: Any) -> bool:
-    task = thread._vthreads_task
+def is_alive(thread: threading.Thread) -> bool:
+    task = own_task(thread)
     return not task.done if task is not None and task.virtual else _platform_is_alive(thread)
 
 
-def native_id(thread: Any) -> int | None:
+def native_id(thread: threading.Thread) -> int | None:
     """A virtual thread has its carrier's."""
-    task = thread._vthreads_task
+    task = own_task(thread)
     if task is None or not task.virtual:
-        return thread._native_id  # type: ignore[no-any-return]
-    return (task.carrier or runtime.carriers()[0]).native_id
+        return thread._native_id  # type: ignore[attr-defined, no-any-return]
+    return (_core.carrier_of(task) or runtime.carriers()[0]).native_id
 
 
-def describe(thread: Any) -> str:
-    task = thread._vthreads_task
+def describe(thread: threading.Thread) -> str:
+    task = own_task(thread)
     if task is None or not task.virtual:
         return _platform_repr(thread)
     status = ("stopped" if task.done else "started") + (" daemon" if task.daemon else "")
-    return f"<{type(thread).__name__}({thread._name}, {status} {task.ident})>"
+    return f"<{type(thread).__name__}({thread._name}, {status} {task.ident})>"  # type: ignore[attr-defined]
+
+
+def _task_of(thread: threading.Thread) -> Task | None:
+    if not isinstance(thread, threading.Thread):
+        raise TypeError(f"expected a Thread, not {thread!r}")
+    ident = thread.ident  # This is read first, since `start` gives a thread its task first.
+    task = own_task(thread)
+    if task is not None or ident is None or not thread.is_alive():
+        return task
+    return runtime.find(ident) or _core.task_of_platform_thread(thread, ident)
+
+
+@atomic
+def interrupt(thread: threading.Thread) -> None:
+    """Raise `Interrupted` in `thread`, once, from its current or next call that must wait."""
+    task = _task_of(thread)
+    if task is None:
+        # Leave a note for `start`. If that is under way, whoever takes the note acts on it.
+        vars(thread)[_INTERRUPTED] = True
+        if (task := _task_of(thread)) is not None:
+            take_early_interrupt(thread, task)
+    else:
+        task.interrupt()
+
+
+def unpark(thread: threading.Thread) -> None:
+    """Give a started thread its one permit, ending its current or next `park`."""
+    task = _task_of(thread)
+    if task is not None:
+        waits.unpark(task)

@@ -1,67 +1,106 @@
 """`run`, which waits for one virtual thread, and `on_main`, which borrows the thread that waits."""
 
-import contextlib
 import contextvars
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Generic, ParamSpec, TypeVar
 
-from vthreads._core.alarms import Shield
-from vthreads._core.host import current_host
-from vthreads._core.task import Task
-from vthreads._core.waiter import Waiter
-from vthreads._sync import waits
+from vthreads import _core
+from vthreads._core import (
+    Alarm,
+    Shield,
+    Task,
+    TaskState,
+    Waiter,
+    atomic,
+    atomic_step,
+    current_host,
+    lifecycle,
+)
+from vthreads._cpython.threads import INHERITS_CONTEXT
+from vthreads._errors import Interrupted
 from vthreads._sync.lock import Lock
-from vthreads._threads import launch
-from vthreads._threads.thread import prepare
+from vthreads._threads.launch import current_thread
+from vthreads._threads.spawning import prepare
 
 P = ParamSpec("P")
-T = TypeVar("T")
+T = TypeVar("T", covariant=True)
+_main_thread = threading.main_thread
 
 
-class _Request:
-    def __init__(self, fn: Callable[[], Any]) -> None:
+class _Request(Generic[T]):
+    """One call that a thread has asked the main thread to make."""
+
+    value: T
+
+    def __init__(self, fn: Callable[[], T]) -> None:
         self._fn = fn
         self._context = contextvars.copy_context()
+        self.error: BaseException | None = None
         self.waiter = Waiter(current_host(), "the main thread")
 
+    @atomic_step
     def serve(self) -> None:
         try:
-            self.waiter.wake((self._context.run(self._fn), None))
+            self.value = self._context.run(self._fn)
         except KeyboardInterrupt:
-            self.refuse("Ctrl-C stopped the call on the main thread")
+            self.error = RuntimeError("Ctrl-C stopped the call on the main thread")
             raise
         except BaseException as error:
-            self.waiter.wake((None, error))
-
-    def refuse(self, reason: str) -> None:
-        self.waiter.wake((None, RuntimeError(reason)))
+            self.error = error
+        finally:
+            self.waiter.release()
 
 
 _NOT_WAITING = "on_main() needs the main thread to be waiting in vthreads.run()"
-_mutex = Lock()  # guards the two below
-_requests: deque[_Request] = deque()
-_doorbells: list[Waiter | None] = []  # one for each `run` in progress on the main thread
+_mutex = Lock()  # It guards the two below.
+_requests: deque[_Request[object]] = deque()
+# Each `run` in progress on the main thread has an alarm here, which ends its wait for a request.
+_doorbells: list[Alarm] = []
 
 
+@atomic
+def _next_request(task: Task) -> _Request[object] | None:
+    """Wait for a request, or for the end of `task`."""
+    with Alarm(None) as doorbell:
+        with _mutex:
+            _doorbells[-1] = doorbell
+            if _requests:
+                return _requests.popleft()
+        try:
+            _core.join(task)
+        except Interrupted as interrupt:
+            if not doorbell.caused(interrupt):
+                raise
+    return None
+
+
+@atomic_step
 def _serve_until_done(task: Task) -> None:
     while not task.done:
-        waiter = Waiter(current_host(), task)
-        task.joiners.append(waiter)
-        try:
-            with _mutex:
-                _doorbells[-1] = waiter
-                request = _requests.popleft() if _requests else None
-            if request is not None:
-                request.serve()
-            elif not task.done:
-                waiter.wait()
-        finally:
-            with contextlib.suppress(ValueError):
-                task.joiners.remove(waiter)
+        request = _next_request(task)
+        if request is not None:
+            request.serve()
 
 
+@atomic
+def _open_for_requests() -> None:
+    with _mutex:
+        _doorbells.append(Alarm(None))
+
+
+@atomic
+def _close_for_requests() -> None:
+    with _mutex:
+        _doorbells.pop()
+        while _requests and not _doorbells:
+            request = _requests.pop()
+            request.error = RuntimeError(_NOT_WAITING)
+            request.waiter.wake()
+
+
+@atomic_step
 def run(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """Call `fn` on a virtual thread, and return or raise what it does.
 
@@ -69,61 +108,59 @@ def run(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """
     if not callable(fn):
         raise TypeError(f"run() needs a function to call, not {fn!r}")
-    host = current_host()
-    context = contextvars.copy_context() if launch.INHERITS_CONTEXT else None
-    thread, task = prepare(host, fn, args, kwargs, context)
-    thread._handler = lambda thread, error: None
-    is_main = threading.current_thread() is threading.main_thread()
-    wait = _serve_until_done if is_main else lambda task: waits.join(task, None)
+    context = contextvars.copy_context() if INHERITS_CONTEXT else None
+    thread, task = prepare(fn, args, kwargs, context)
+    thread._vthreads_handler = lambda thread, error: None
+    is_main = current_thread() is _main_thread()
+    wait = _serve_until_done if is_main else _core.join
     if is_main:
-        with _mutex:
-            _doorbells.append(None)
+        _open_for_requests()
     try:
-        try:
-            launch.pool_for(host).submit(task, host)
-            wait(task)
-        except BaseException as stop:
-            if not task.virtual or task.ident not in task.roster:
-                raise  # it never started, or has ended
-            task.interrupt()
-            with Shield():
-                wait(task)
-            if isinstance(thread._error, Exception):
-                stop.__context__ = thread._error  # a failure while unwinding must not vanish
+        _core.spawn(task)
+        wait(task)
+    except BaseException as stop:
+        if task.state not in (TaskState.QUEUED, TaskState.STARTED):
             raise
+        task.interrupt()
+        with Shield():
+            wait(task)
+        if isinstance(thread._vthreads_error, Exception):
+            stop.__context__ = thread._vthreads_error  # A failure while unwinding must not vanish.
+        raise
     finally:
         if is_main:
-            with _mutex:
-                _doorbells.pop()
-                while _requests and not _doorbells:
-                    _requests.pop().refuse(_NOT_WAITING)
+            _close_for_requests()
     return thread.result()
 
 
-def on_main(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    """Call `fn` on the main thread, which must be waiting in `run`. An interrupt waits for it."""
-    if threading.current_thread() is threading.main_thread():
-        return fn(*args, **kwargs)
-    request = _Request(lambda: fn(*args, **kwargs))
+@atomic
+def _ask(request: _Request[object]) -> None:
     with _mutex:
         if not _doorbells:
             raise RuntimeError(_NOT_WAITING)
         _requests.append(request)
-        if _doorbells[-1] is not None:
-            _doorbells[-1].wake()
+        _doorbells[-1].trigger()
     with Shield():
-        value, error = request.waiter.wait()
-    if error is not None:
-        raise error
-    result: T = value
-    return result
+        request.waiter.wait()
 
 
-def after_fork() -> None:
+def on_main(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Call `fn` on the main thread, which must be waiting in `run`. An interrupt waits for it."""
+    if current_thread() is _main_thread():
+        return fn(*args, **kwargs)
+    request = _Request(lambda: fn(*args, **kwargs))
+    _ask(request)
+    if request.error is not None:
+        raise request.error
+    return request.value
+
+
+def _after_fork() -> None:
     _mutex._at_fork_reinit()
     _requests.clear()
-    if threading.current_thread() is not _first_main:
+    if current_thread() is not _first_main:
         _doorbells.clear()
 
 
-_first_main = threading.main_thread()
+_first_main = _main_thread()
+lifecycle.after_fork_in_child.add(lifecycle.Stage.THREADS, _after_fork)

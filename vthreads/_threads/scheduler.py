@@ -3,10 +3,7 @@
 from typing import Self
 
 from vthreads import _config
-from vthreads._core.host import current_task
-from vthreads._core.pool import Pool
-from vthreads._core.runtime import runtime
-from vthreads._sync import waits
+from vthreads._core import Pool, current_task, join, runtime
 
 
 def close_pool(pool: Pool) -> None:
@@ -18,7 +15,7 @@ def close_pool(pool: Pool) -> None:
             tasks := [task for task in pool.tasks() if not (task.daemon or task is me)]
         ):
             for task in tasks:
-                waits.join(task, None)
+                join(task)
     finally:
         pool.close()
 
@@ -52,6 +49,9 @@ def configure(
     max_threads: int | None = None,
     time_slice: float | None = None,
     inspect: bool | None = None,
+    *,
+    native: bool | None = None,
+    max_shadows: int | None = None,
 ) -> None:
     """Change settings; None leaves one as it is. `parallelism` is fixed by the first thread."""
     given = {
@@ -60,6 +60,8 @@ def configure(
         "max_threads": max_threads,
         "time_slice": time_slice,
         "inspect": inspect,
+        "native": native,
+        "max_shadows": max_shadows,
     }
     changes = {
         name: _config.check(name, value) for name, value in given.items() if value is not None

@@ -1,25 +1,20 @@
-"""`vthreads.Thread`, and the calls that make and address threads."""
+"""`vthreads.Thread`, and the builders and factories that make one."""
 
 import contextvars
+import copy
 import enum
-import functools
+import itertools
 import threading
-from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, cast, overload
 
-from vthreads._core.compensation import blocking
-from vthreads._core.host import Host, current_task, hosts, platform_host
-from vthreads._core.pool import Pool
-from vthreads._core.runtime import next_ident, number_of, runtime
-from vthreads._core.task import Task
-from vthreads._os.native import get_ident
+from vthreads._core import Pool, Task, atomic, current_host, join, number_of
+from vthreads._cpython.threads import INHERITS_CONTEXT, LAZY_FIELDS, STARTED_EVENT, stdlib
+from vthreads._os.unpatched import get_ident
 from vthreads._sync import waits
-from vthreads._sync.lock import Mutex
+from vthreads._sync.lock import BaseLock
 from vthreads._threads import launch, light_init
-from vthreads._threads.launch import INHERITS_CONTEXT, stdlib
-
-if TYPE_CHECKING:
-    from vthreads._threads.builder import Builder
+from vthreads._threads.scheduler import Scheduler
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -32,41 +27,44 @@ class ThreadState(enum.Enum):
 
     NEW = "new"
     RUNNABLE = "runnable"
-    BLOCKED = "blocked"  # waiting for a lock
+    BLOCKED = "blocked"  # It is waiting for a lock.
     WAITING = "waiting"
     TIMED_WAITING = "timed waiting"
     TERMINATED = "terminated"
 
 
-def state_of(task: Task) -> ThreadState:
+def state_of(task: Task | None) -> ThreadState:
+    if task is None:
+        return ThreadState.NEW
     waiter = task.waiter
     if task.done:
         return ThreadState.TERMINATED
     if waiter is None or not waiter.ticket:
         return ThreadState.RUNNABLE
-    if isinstance(waiter.on, Mutex):
+    if issubclass(type(waiter.on), BaseLock):
         return ThreadState.BLOCKED
     timed = getattr(waiter, "deadline", None) is not None
     return ThreadState.TIMED_WAITING if timed else ThreadState.WAITING
 
 
-class _FromTask:
-    """A field of `threading.Thread` that `spawn` leaves out, to be worked out when it is read."""
+class _Derived(Generic[T]):
+    """An attribute that is worked out when it is read. Unlike a property, it can be assigned."""
 
-    def __init__(self, read: Callable[[Task], object]) -> None:
+    def __init__(self, read: Callable[[Any], T]) -> None:
         self._read = read
 
-    def __get__(self, thread: Any, owner: object = None) -> Any:
-        return self if thread is None else self._read(thread._vthreads_task)
+    @overload
+    def __get__(self, thread: None, owner: object = None) -> Self: ...
+
+    @overload
+    def __get__(self, thread: object, owner: object = None) -> T: ...
+
+    def __get__(self, thread: object, owner: object = None) -> T | Self:
+        return self if thread is None else self._read(thread)
 
 
-class _Started:
-    """`_started`, for a thread that neither `__init__` nor `start` has given one."""
-
-    def __get__(self, thread: Any, owner: object = None) -> Any:
-        if thread is None or thread._ident is not None:
-            return launch.STARTED
-        return light_init.FIELDS["_started"].__get__(thread)
+def _started_event(thread: threading.Thread) -> object:
+    return launch.STARTED if thread.ident is not None else STARTED_EVENT.__get__(thread)
 
 
 class Thread(threading.Thread, Generic[T_co]):
@@ -75,33 +73,35 @@ class Thread(threading.Thread, Generic[T_co]):
     __module__ = "vthreads"
 
     # `spawn` skips `__init__`, which costs more than all the rest of a short thread's life.
-    _initialized = _FromTask(lambda task: task is not None)
-    _started = _Started()
-    _name = _FromTask(lambda task: f"VirtualThread-{number_of(task.ident)}")
-    _daemonic = _FromTask(lambda task: task.daemon)
-    _ident = _FromTask(lambda task: task.ident)
-    _stderr = _target = None
-    _args: Any = ()
-    _kwargs: Any = None
+    _initialized = _Derived(lambda self: self._vthreads_task is not None)
+    _started = _Derived(_started_event)
+    _name = _Derived(lambda self: f"VirtualThread-{number_of(self._vthreads_task.ident)}")
+    _daemonic = _Derived(lambda self: self._vthreads_task.daemon)
+    _ident = _Derived(lambda self: self._vthreads_task.ident)
+    _stderr = None
+    _target: Callable[..., T_co] | None = None
+    _args: Iterable[object] = ()
+    _kwargs: Mapping[str, object] = {}
 
     _vthreads_task: Task | None = None
     _vthreads_interrupted = False
-    _vthreads_reports = True
-    _value: Any = None
-    _error: BaseException | None = None
-    _handler: Handler | None = None
-    _virtual = True
-    _pool: Pool | None = None
-    _inherit = INHERITS_CONTEXT
-    _builder: Any  # the class, which is defined after this one
+    _vthreads_value: object = None
+    _vthreads_error: BaseException | None = None
+    _vthreads_handler: Handler | None = None
+    _vthreads_virtual = True
+    _vthreads_pool: Pool | None = None
+    _vthreads_inherit = INHERITS_CONTEXT
+
+    is_virtual: _Derived[bool] = _Derived(lambda self: self._vthreads_virtual)
+    state = _Derived(lambda self: state_of(self._vthreads_task))
 
     def __init__(
         self,
         group: None = None,
         target: Callable[..., T_co] | None = None,
         name: str | None = None,
-        args: Iterable[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
+        args: Iterable[object] = (),
+        kwargs: Mapping[str, object] | None = None,
         **options: Any,
     ) -> None:
         super().__init__(group, target, name, args, kwargs, **options)
@@ -109,66 +109,57 @@ class Thread(threading.Thread, Generic[T_co]):
     @staticmethod
     def of_virtual() -> "Builder":
         """A builder of virtual threads."""
-        return Thread._builder(True)  # type: ignore[no-any-return]
+        return Builder(True)
 
     @staticmethod
     def of_platform() -> "Builder":
         """A builder of OS threads that have results and can be interrupted."""
-        return Thread._builder(False)  # type: ignore[no-any-return]
+        return Builder(False)
 
     ofVirtual = of_virtual  # noqa: N815
     ofPlatform = of_platform  # noqa: N815
 
     def start(self) -> None:
-        if self._virtual:
-            launch.start_virtual(self, self._pool, self._inherit)
-            return
-        if self._started.is_set():
-            raise RuntimeError("threads can only be started once")
-        task = self._vthreads_task = Task(self, None, (), None, self.daemon, 0)
-        launch.take_note(self, task)
-        self._start_context = contextvars.copy_context() if self._inherit else contextvars.Context()
-        try:
-            launch.start_platform(self)
-        except Exception:
-            del self._vthreads_task
-            raise
+        if self._vthreads_virtual:
+            launch.start_virtual(self, self._vthreads_pool, self._vthreads_inherit)
+        else:
+            _start_platform(self)
 
     def _bootstrap_inner(self) -> None:
         """The life of a platform thread."""
         task = self._vthreads_task
         assert task is not None
         task.ident = get_ident()
-        host = hosts[task.ident]
-        host.task, host.parks = task, 1
-        run, context = self.run, vars(self).pop("_start_context")
+        host = current_host()
+        host.task = task
+        host.cooperative += 1
+        run, context = self.run, vars(self).pop("_vthreads_context")
 
         def run_and_report() -> None:
             del self.run
             try:
                 context.run(run)
             except BaseException as error:
-                self._fail(error)
+                self._vthreads_fail(error)
 
         self.run = run_and_report  # type: ignore[method-assign]
         try:
             stdlib.Thread._bootstrap_inner(self)
         finally:
-            task.thread = None
             task.finish()
 
     def run(self) -> None:
         target, args, kwargs = self._target, self._args, self._kwargs
-        self._args = self._kwargs = None
+        self._args, self._kwargs = Thread._args, Thread._kwargs
         try:
             if target is not None:
-                self._value = target(*args, **kwargs)
+                self._vthreads_value = target(*args, **kwargs)
         finally:
             self._target = None
 
-    def _fail(self, error: BaseException) -> None:
-        self._error = error
-        launch.report(self, error, self._handler)
+    def _vthreads_fail(self, error: BaseException) -> None:
+        self._vthreads_error = error
+        launch.report(self, error, self._vthreads_handler)
 
     join = launch.join
     is_alive = launch.is_alive
@@ -181,107 +172,115 @@ class Thread(threading.Thread, Generic[T_co]):
         if task is None:
             raise RuntimeError("cannot wait for the result of a thread before it is started")
         if not task.done:
-            waits.join(task, waits.deadline_after(timeout))
+            join(task, waits.deadline_after(timeout))
             if not task.done:
                 raise TimeoutError(f"{self.name} has not ended after {timeout} s")
-        if self._error is not None:
-            raise self._error
-        value: T_co = self._value
-        return value
+        if self._vthreads_error is not None:
+            raise self._vthreads_error
+        return cast(T_co, self._vthreads_value)
 
     def interrupt(self) -> None:
         """Raise `Interrupted` in the thread, once, from its current or next call that must wait."""
-        interrupt(self)
-
-    @property
-    def is_virtual(self) -> bool:
-        return self._virtual
-
-    @property
-    def state(self) -> ThreadState:
-        task = self._vthreads_task
-        return ThreadState.NEW if task is None else state_of(task)
+        launch.interrupt(self)
 
 
-for _field in light_init.FIELDS.keys() - vars(Thread).keys():
-    setattr(Thread, _field, light_init.FIELDS[_field])
-_new = object.__new__
+for _field in LAZY_FIELDS.keys() - vars(Thread).keys():
+    setattr(Thread, _field, LAZY_FIELDS[_field])
 
 
-def _run_hooked(context: contextvars.Context | None, fn: Any, args: Any, kwargs: Any) -> Any:
-    launch.enter(context)
-    return fn(*args, **kwargs)
+@atomic
+def _start_platform(thread: Thread[object]) -> None:
+    if thread._vthreads_task is not None:
+        raise RuntimeError("threads can only be started once")
+    task = thread._vthreads_task = Task.of_platform(0, thread, thread.daemon)
+    launch.take_early_interrupt(thread, task)
+    inherit = thread._vthreads_inherit
+    context = contextvars.copy_context() if inherit else contextvars.Context()
+    vars(thread)["_vthreads_context"] = context
+    try:
+        launch.start_platform(thread)
+    except BaseException:
+        # An exception may also come while `threading` waits for a thread that has begun.
+        if thread not in stdlib._limbo and thread.ident is None:
+            del thread._vthreads_task
+        raise
 
 
-def prepare(
-    host: Host, fn: Callable[..., T], args: Any, kwargs: Any, context: contextvars.Context | None
-) -> tuple[Thread[T], Task]:
-    """Make a virtual thread at the least cost. It counts as started, so submit its task next."""
-    parent = host.task
-    daemon = parent.daemon if parent.carrier is not None else threading.current_thread().daemon
-    thread = _new(Thread)
-    if context is not None or stdlib._trace_hook or stdlib._profile_hook:
-        thread._target = fn  # type: ignore[assignment]
-        fn, args, kwargs = _run_hooked, (context, fn, args, kwargs or {}), None
-    task = thread._vthreads_task = Task(thread, fn, args, kwargs, daemon, next_ident())
-    return thread, task
+class Factory(Protocol):
+    def __call__(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Thread[T]:
+        """Make an unstarted thread."""
 
 
-_run_hooked.runs_thread = True  # type: ignore[attr-defined]
+def _require(valid: bool, what: str, value: object) -> None:
+    if not valid:
+        raise TypeError(f"{what}, not {value!r}")
 
 
-def spawn(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Thread[T]:
-    """Start a virtual thread that calls `fn`."""
-    if not callable(fn):
-        raise TypeError(f"spawn() needs a function to call, not {fn!r}")
-    host = hosts[get_ident()]
-    context = contextvars.copy_context() if INHERITS_CONTEXT else None
-    thread, task = prepare(host, fn, args, kwargs, context)
-    launch.pool_for(host).submit(task, host)
-    return thread
+class Builder:
+    """From `Thread.of_virtual()` or `of_platform()`. Each setting changes it and returns it."""
 
+    def __init__(self, virtual: bool) -> None:
+        self._virtual = virtual
+        self._name: str | None = None
+        self._numbers: Iterator[int] | None = None
+        self._daemon: bool | None = None
+        self._handler: Handler | None = None
+        self._inherit = INHERITS_CONTEXT
+        self._scheduler: Scheduler | None = None
 
-def is_virtual() -> bool:
-    """Whether the current thread is virtual."""
-    return current_task().virtual
+    def name(self, name: str, start: int | None = None) -> Self:
+        """Name each thread `name`; with `start`, followed by a number that counts from there."""
+        _require(isinstance(name, str), "a thread's name must be a str", name)
+        _require(start is None or isinstance(start, int), "start must be a whole number", start)
+        if start is not None and start < 0:
+            raise ValueError(f"start is {start}; it must not be negative")
+        self._name = name
+        self._numbers = None if start is None else itertools.count(start)
+        return self
 
+    def daemon(self, daemon: bool = True) -> Self:
+        self._daemon = bool(daemon)
+        return self
 
-def _task_of(thread: threading.Thread) -> Task | None:
-    if not isinstance(thread, threading.Thread):
-        raise TypeError(f"expected a Thread, not {thread!r}")
-    ident = thread.ident  # first, since `start` gives a thread its task before its ident
-    task: Task | None = getattr(thread, "_vthreads_task", None)
-    if task is not None or ident is None or not thread.is_alive():
-        return task
-    return runtime.find(ident) or hosts.setdefault(ident, platform_host(ident)).task
+    def uncaught_exception_handler(self, handler: Handler) -> Self:
+        """Call `handler(thread, exception)` in place of `threading.excepthook`."""
+        _require(callable(handler), "the handler must be callable", handler)
+        self._handler = handler
+        return self
 
+    def inherit_context(self, inherit: bool = True) -> Self:
+        """Whether a thread begins with a copy of its starter's context variables."""
+        self._inherit = bool(inherit)
+        return self
 
-def interrupt(thread: threading.Thread) -> None:
-    """Raise `Interrupted` in `thread`, once, from its current or next call that must wait."""
-    task = _task_of(thread)
-    if task is None:
-        # Leave a note for `start`. If that is under way, whoever takes the note acts on it.
-        vars(thread)["_vthreads_interrupted"] = True
-        if (task := _task_of(thread)) is not None:
-            launch.take_note(thread, task)
-    else:
-        task.interrupt()
+    def scheduler(self, scheduler: Scheduler) -> Self:
+        _require(isinstance(scheduler, Scheduler), "expected a vthreads.Scheduler", scheduler)
+        if not self._virtual:
+            raise ValueError("a platform thread has no scheduler; use Thread.of_virtual()")
+        self._scheduler = scheduler
+        return self
 
+    def unstarted(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Thread[T]:
+        _require(callable(fn), "a thread needs a function to call", fn)
+        name = self._name if self._numbers is None else f"{self._name}{next(self._numbers)}"
+        thread: Thread[T] = object.__new__(Thread)
+        light_init.init(thread, None, fn, name, args, kwargs, daemon=self._daemon)
+        thread._vthreads_virtual = self._virtual
+        thread._vthreads_handler = self._handler
+        thread._vthreads_inherit = self._inherit
+        if self._scheduler is not None:
+            thread._vthreads_pool = self._scheduler._pool
+        return thread
 
-def unpark(thread: threading.Thread) -> None:
-    """Give a started thread its one permit, ending its current or next `park`."""
-    task = _task_of(thread)
-    if task is not None:
-        waits.unpark(task)
+    def start(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Thread[T]:
+        thread = self.unstarted(fn, *args, **kwargs)
+        thread.start()
+        return thread
 
-
-def offload(fn: Callable[P, T], /) -> Callable[P, T]:
-    """A decorator: each call of `fn` is made through `blocking`."""
-    if not callable(fn):
-        raise TypeError(f"offload() needs a function to wrap, not {fn!r}")
-
-    @functools.wraps(fn)
-    def offloaded(*args: P.args, **kwargs: P.kwargs) -> T:
-        return blocking(fn, *args, **kwargs)
-
-    return offloaded
+    def factory(self) -> Factory:
+        """A snapshot of this builder, with its own counter, that any thread may call."""
+        snapshot = copy.copy(self)
+        if self._numbers is not None:
+            number = next(self._numbers)
+            self._numbers, snapshot._numbers = itertools.count(number), itertools.count(number)
+        return snapshot.unstarted

@@ -2,10 +2,10 @@
 
 import vthreads
 from tests.races.stage import scenario
-from vthreads._os import native
+from vthreads._os import unpatched
 
-CARRIER = ("_core.carrier", "_core.host", "_core.waiter")
-POOL = ("_core.carrier", "_core.pool")
+CARRIER = ("_core.scheduler.carrier", "_core.platform_host", "_core.task", "_core.waiter")
+POOL = ("_core.scheduler.carrier", "_core.scheduler.run_queues", "_core.scheduler.pool")
 
 
 @scenario(*CARRIER)
@@ -118,14 +118,14 @@ def a_late_wake_up_does_not_revive_a_retired_carrier(stage):
     pool.close()
     ran = []
     stage.explore()
-    carrier.rouse()
+    carrier.wake()
     stage.until(lambda: not pool.carriers)
     pool.quota = 1  # as it was when that someone looked
     vthreads.Thread.of_virtual().scheduler(scheduler).start(ran.append, True)
     stage.until(lambda: bool(ran))
 
 
-@scenario("_core.pool", "_threads.scheduler")
+@scenario("_core.scheduler.pool", "_threads.scheduler")
 def closing_waits_for_a_child_on_another_carrier(stage):
     scheduler = stage.carriers(2)
     ended = []
@@ -148,7 +148,7 @@ def closing_waits_for_a_child_on_another_carrier(stage):
     assert ended
 
 
-@scenario("_core.compensation", "_core.waiter")
+@scenario("_core.scheduler.compensation", "_core.waiter")
 def shipped_calls_return_once(stage):
     """The second call may meet the first one's compensating carrier as it goes idle, or retires."""
     stage.carriers(1)
@@ -164,7 +164,7 @@ def shipped_calls_return_once(stage):
     assert not stage.stalled
 
 
-@scenario("_core.compensation")
+@scenario("_core.scheduler.compensation")
 def calls_queued_at_the_cap_all_run(stage):
     stage.carriers(1, max_carriers=2)
     calls = []
@@ -175,7 +175,7 @@ def calls_queued_at_the_cap_all_run(stage):
     assert not stage.stalled
 
 
-@scenario("_core.pool", quick=0)
+@scenario("_core.scheduler.pool", quick=0)
 def a_new_thread_gets_past_a_pinned_carrier(stage):
     """`until` blocks the carrier itself, as a C call would."""
     stage.carriers(1, monitor=True)
@@ -188,7 +188,7 @@ def a_new_thread_gets_past_a_pinned_carrier(stage):
     assert ran == [0, 1]
 
 
-@scenario("_core.monitor", "_core.carrier")
+@scenario("_core.monitor.monitor", "_core.monitor.standby", "_core.scheduler.carrier")
 def the_monitor_wakes_with_a_carrier(stage):
     """Or else nothing would preempt, and garbage would be collected on the carrier."""
     stage.carriers(1, monitor=True)
@@ -198,4 +198,4 @@ def the_monitor_wakes_with_a_carrier(stage):
 
 
 def interpreters_threshold():
-    return native.get_threshold()[0]
+    return unpatched.gc.get_threshold()[0]

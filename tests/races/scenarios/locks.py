@@ -5,9 +5,9 @@ import threading
 
 from tests.races.scenarios.waits import outcome
 from tests.races.stage import scenario
-from vthreads._os import native
+from vthreads._os import unpatched
 
-LOCK = ("_sync.lock", "_sync.wait_queue", "_core.waiter")
+LOCK = ("_sync.lock", "_core.parking_lot", "_core.waiter")
 ADOPTED = (*LOCK, "_sync.adopted")
 CONDITION = ("_sync.condition", "_core.waiter", "threading")
 QUEUE = ("_patch", "_sync", "queue")
@@ -77,13 +77,13 @@ def an_rlock_excludes(stage):
 
 @scenario(*ADOPTED)
 def an_adopted_lock_excludes(stage):
-    _exclude(stage, native.allocate_lock())
+    _exclude(stage, unpatched.allocate_lock())
     assert not stage.stalled
 
 
 @scenario(*ADOPTED)
 def an_adopted_rlock_excludes(stage):
-    _exclude(stage, native.RLockType())
+    _exclude(stage, unpatched.RLockType())
     assert not stage.stalled
 
 
@@ -104,12 +104,12 @@ def hand_over_against_timeout(stage):
 
 @scenario(*ADOPTED)
 def adopted_hand_over_against_timeout(stage):
-    _hand_over_against_timeout(stage, native.allocate_lock())
+    _hand_over_against_timeout(stage, unpatched.allocate_lock())
 
 
 @scenario(*ADOPTED)
 def adopted_reentrant_hand_over_against_timeout(stage):
-    _hand_over_against_timeout(stage, native.RLockType())
+    _hand_over_against_timeout(stage, unpatched.RLockType())
 
 
 @scenario(*LOCK)
@@ -155,8 +155,8 @@ def a_release_during_a_hand_over_counts(stage):
 
 @scenario(*ADOPTED, quick=2)
 def an_rlock_held_since_before_patching_is_released(stage):
-    lock = native.RLockType()
-    native.rlock_acquire(lock)
+    lock = unpatched.RLockType()
+    unpatched.rlock_acquire(lock)
     section = Section(stage, lock)
     stage.race()
     other = stage.platform(section.visit)

@@ -9,7 +9,16 @@ import vthreads
 from tests.races.stage import scenario
 
 _PROGRAMS = 20
-_EVERYWHERE = ("_core", "_sync", "_threads", "_concurrent", "_patch.queues", "_patch.simple_queue")
+_EVERYWHERE = (
+    "_core",
+    "_core.scheduler",
+    "_core.monitor",
+    "_sync",
+    "_threads",
+    "_concurrent",
+    "_patch.queues",
+    "_patch.simple_queue",
+)
 
 
 class _Steps:

@@ -5,7 +5,7 @@ from tests.races.scenarios.waits import outcome
 from tests.races.stage import scenario
 
 CHANNEL = ("_concurrent", "_core.waiter")
-SCOPE = ("_concurrent", "_core.alarms")
+SCOPE = ("_concurrent", "_core.cancellation")
 
 
 def attempt(fn, *args):

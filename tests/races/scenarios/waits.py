@@ -2,12 +2,10 @@
 
 import vthreads
 from tests.races.stage import scenario
-from vthreads._core.alarms import Alarm
-from vthreads._core.host import current_host
-from vthreads._core.waiter import Waiter
+from vthreads._core import Alarm, Waiter, current_host
 
-WAITER = ("_core.waiter", "_core.host", "_core.task")
-WAITS = (*WAITER, "_sync.waits")
+WAITER = ("_core.waiter", "_core.platform_host", "_core.task")
+WAITS = (*WAITER, "_sync.waits", "_core.parking_lot")
 
 
 def outcome(fn, *args):
@@ -53,10 +51,10 @@ def wake_against_interrupt(stage):
     waker = stage.platform(waiter.wake, "value")
     thread.interrupt()
     assert thread.result() == ("value" if waker.result() else "interrupted")
-    assert thread.task.interrupted == waker.result(), "an interrupt is delivered or kept"
+    assert bool(thread.task.interruption) == waker.result(), "an interrupt is delivered or kept"
 
 
-@scenario(*WAITER, "_core.carrier", "_core.timers")
+@scenario(*WAITER, "_core.scheduler.carrier", "_core.scheduler.timers")
 def wake_against_timeout_on_a_carrier(stage):
     stage.carriers(1)
     thread, waiter = _waiting(stage, stage.virtual, 0.002)
@@ -64,7 +62,7 @@ def wake_against_timeout_on_a_carrier(stage):
     assert thread.result() == ("value" if woke else None)
 
 
-@scenario(*WAITS, "_core.alarms")
+@scenario(*WAITS, "_core.cancellation")
 def a_triggered_alarm_ends_a_wait(stage):
     alarm = Alarm(None)
 
@@ -109,7 +107,7 @@ def one_unpark_ends_one_park(stage):
     assert thread.result() == "interrupted"
 
 
-@scenario(*WAITS, "_core.carrier")
+@scenario(*WAITS, "_core.scheduler.carrier")
 def every_joiner_sees_the_end(stage):
     stage.carriers(1)
     target = stage.virtual(vthreads.park)

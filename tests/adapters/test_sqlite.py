@@ -1,0 +1,291 @@
+"""sqlite3 never holds its carrier, and behaves as on OS threads."""
+
+import contextlib
+import gc
+import queue
+import sqlite3
+import threading
+
+import pytest
+
+from tests.support import PATIENCE, os_thread, program, results, until, until_parked
+from vthreads._core import current_host
+from vthreads._libraries import sqlite
+
+COUNT = """WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < ?)
+    SELECT max(i) FROM n"""
+
+
+@pytest.fixture
+def connect(tmp_path):
+    def connect(**options):
+        connection = sqlite3.connect(tmp_path / "db", **{"timeout": PATIENCE, **options})
+        connection.execute("PRAGMA synchronous = OFF")
+        return contextlib.closing(connection)
+
+    with connect() as db:
+        db.execute("CREATE TABLE t (n)")
+    return connect
+
+
+def until_in_place(shipped, fn, *args):
+    def in_place():
+        before = len(shipped)
+        fn(*args)
+        return len(shipped) == before
+
+    until(in_place)
+
+
+def test_quick_statements_come_to_run_in_place(alone, connect, shipped):
+    def run():
+        with connect() as db:
+            db.create_function("unused", 0, int)
+            numbers = iter(range(10**6))
+            until_in_place(shipped, db.execute, "INSERT INTO t VALUES (?)", (1,))
+            until_in_place(shipped, lambda: db.execute(f"SELECT {next(numbers)}, 'a'").fetchall())
+            until_in_place(shipped, lambda: list(db.execute("SELECT * FROM t")))
+            return db.execute("PRAGMA busy_timeout").fetchone()
+
+    assert alone(run).result(PATIENCE) == (PATIENCE * 1000,)
+
+
+@pytest.mark.parametrize("isolation", [None, "DEFERRED"])
+def test_a_quick_statement_waits_for_a_lock_off_its_carrier(alone, connect, shipped, isolation):
+    warm, locked = threading.Event(), threading.Event()
+
+    def insert():
+        with connect(isolation_level=isolation) as db:
+            until_in_place(shipped, db.execute, "INSERT INTO t VALUES (?)", (0,))
+            db.commit()
+            warm.set()
+            locked.wait()
+            shipped.clear()
+            with db:
+                db.execute("INSERT INTO t VALUES (?)", (1,))
+            return db.execute("SELECT sum(n) FROM t").fetchone()
+
+    writer = alone(insert)
+    assert warm.wait(PATIENCE)
+    with connect(check_same_thread=False) as holder:
+        holder.execute("BEGIN IMMEDIATE")
+        shipped.clear()
+        locked.set()
+        until(lambda: shipped)
+        alone(holder.commit).result(PATIENCE)
+    assert writer.result(PATIENCE) == (1,)
+
+
+def test_hundreds_wait_for_a_lock_and_its_holder_still_commits(capped, connect):
+    def count():
+        with connect() as db:
+            return db.execute("SELECT count(*) FROM t").fetchone()
+
+    with connect(check_same_thread=False) as holder:
+        holder.executescript("BEGIN EXCLUSIVE; INSERT INTO t VALUES (1)")
+        readers = [capped(count) for _ in range(200)]
+        until_parked(*readers)
+        capped(holder.commit).result(PATIENCE)
+        assert results(readers) == [(1,)] * 200
+
+
+def test_the_timeout_still_runs_out(alone, connect):
+    def blocked():
+        with connect(timeout=0.01) as db, connect() as holder:
+            holder.execute("BEGIN IMMEDIATE")
+            for _ in range(3):
+                with pytest.raises(sqlite3.OperationalError, match="locked"):
+                    db.execute("BEGIN IMMEDIATE")
+
+    alone(blocked).result(PATIENCE)
+
+
+@pytest.mark.parametrize("was_quick", [False, True])
+def test_a_sibling_can_interrupt_an_endless_query(alone, connect, shipped, was_quick):
+    sql = f"{COUNT} -- {was_quick}"
+
+    def query():
+        with connect() as db:
+            if was_quick:
+                until_in_place(shipped, db.execute, sql, (1,))
+            alone(lambda: until(lambda: db.interrupt() or ended))
+            try:
+                db.execute(sql, (1 << 60,))
+            finally:
+                ended.append(db)
+                alone(int).join()
+
+    ended = []
+    with pytest.raises(sqlite3.OperationalError, match="interrupted"):
+        alone(query).result(PATIENCE)
+
+
+def test_check_same_thread_is_about_virtual_threads(alone, connect):
+    def own():
+        with connect() as db:
+            cursor = db.execute("SELECT 1")
+            calls = [db.cursor, db.commit, db.close, cursor.fetchone, cursor.fetchall, cursor.close]
+            calls += [lambda: db.execute("SELECT 1"), lambda: db.create_function("f", 0, int)]
+            for call in calls:
+                with pytest.raises(sqlite3.ProgrammingError, match=f"id {threading.get_ident()} "):
+                    alone(call).result(PATIENCE)
+            return cursor.fetchall()
+
+    assert alone(own).result(PATIENCE) == [(1,)]
+    assert own() == [(1,)]
+
+
+def test_threads_share_a_connection(start, connect):
+    def work(number):
+        for _ in range(40):
+            db.execute("INSERT INTO t VALUES (?)", (number,))
+            assert db.execute(COUNT, (number + 1,)).fetchall() == [(number + 1,)]
+            db.commit()
+
+    with connect(check_same_thread=False) as db:
+        threads = [start(work, number) for number in range(6)]
+        work(6)
+        results(threads)
+        assert db.execute("SELECT count(*), sum(n) FROM t").fetchone() == (280, 40 * 21)
+
+
+@pytest.mark.parametrize("make", ["db.cursor()", "sqlite3.Cursor(db)", "db.execute('SELECT 1')"])
+def test_threads_make_cursors_on_one_connection_at_once(make):
+    """Without the GIL, C's list of a connection's cursors is unguarded, and OS threads crash."""
+
+    def main():
+        import sqlite3
+        import sys
+
+        import vthreads
+
+        vthreads.patch_all()
+        db = sqlite3.connect(":memory:", check_same_thread=False)
+        make = eval(f"lambda: {sys.argv[1]}")
+        kept = [db.cursor() for _ in range(2000)]  # so that C takes long to tidy the list
+
+        def work():
+            for _ in range(3000):
+                make()
+                db.cursor()
+
+        kinds = [vthreads.Thread.of_virtual(), vthreads.Thread.of_platform()] * 2
+        for thread in [kind.start(work) for kind in kinds]:
+            thread.result()
+        assert all(cursor.execute("SELECT 2").fetchall() == [(2,)] for cursor in kept[:10])
+
+    program(main, make)
+
+
+def test_a_cursor_can_be_made_while_another_thread_queries(alone, connect):
+    with connect(check_same_thread=False) as db:
+        db.create_function("ask", 0, lambda: alone(db.cursor).result(PATIENCE).arraysize)
+        assert alone(lambda: db.execute("SELECT ask()").fetchall()).result(PATIENCE) == [(1,)]
+
+
+def test_executemany_can_wait_for_rows_from_a_thread_on_its_connection(alone, connect):
+    rows = queue.Queue()
+    with connect(check_same_thread=False) as db:
+        writer = alone(db.executemany, "INSERT INTO t VALUES (?)", iter(rows.get, None))
+        until_parked(writer)
+        alone(lambda: [rows.put(db.execute("SELECT 7").fetchone()), rows.put(None)])
+        assert writer.result(PATIENCE).rowcount == 1
+
+
+def test_a_function_may_wait_for_a_sibling_and_is_called_once_a_row(alone, connect):
+    calls = []
+
+    def ask(number):
+        calls.append(threading.get_ident())
+        return alone(abs, number).result(PATIENCE)
+
+    def run():
+        with connect() as db:
+            db.create_function("ask", 1, ask)
+            assert [db.execute("SELECT ask(-2)").fetchone() for _ in range(5)] == [(2,)] * 5
+            assert calls == [threading.get_ident()] * 5
+
+    alone(run).result(PATIENCE)
+
+
+def test_no_thread_is_switched_out_in_a_callback_that_a_view_hides(alone, connect, shipped):
+    seen = set()
+
+    def note(*args):
+        seen.add((os_thread(), current_host().is_carrier))
+        return 0
+
+    class Total:
+        step = finalize = note
+
+    def run():
+        with connect() as db:
+            db.create_function("hidden", 1, note)
+            db.create_aggregate("hidden_total", 1, Total)
+            db.execute("CREATE TEMP VIEW v AS SELECT hidden_total(hidden(1))")
+            until_in_place(shipped, db.execute, "SELECT * FROM v")
+            return os_thread()
+
+    assert (alone(run).result(PATIENCE), False) in seen
+    assert not any(switches for _, switches in seen)
+
+
+def test_hooks_see_only_the_users_statements(alone, connect, shipped):
+    def run():
+        traced = []
+        with connect() as db:
+            until_in_place(shipped, db.execute, "SELECT 1")
+            db.set_trace_callback(traced.append)
+            db.execute("SELECT 1")
+            db.execute("SELECT 1")
+            db.set_progress_handler(lambda: True, 100)
+            with pytest.raises(sqlite3.OperationalError, match="interrupted"):
+                db.execute(COUNT, (1 << 60,))
+        return traced[:-1]
+
+    assert alone(run).result(PATIENCE) == ["SELECT 1"] * 2
+
+
+def test_transactions_blobs_backups_and_subclasses(alone, connect):
+    class Mine(sqlite3.Connection):
+        pass
+
+    def run():
+        with connect(factory=Mine) as db, contextlib.closing(sqlite3.connect(":memory:")) as copy:
+            with db:
+                db.execute("INSERT INTO t VALUES (zeroblob(4))")
+            with contextlib.suppress(KeyError), db:
+                db.execute("DELETE FROM t")
+                raise KeyError
+            with db.blobopen("t", "n", 1) as blob:
+                blob.write(b"ab")
+                blob[3] = 100
+            db.backup(copy)
+            return copy.execute("SELECT n FROM t").fetchmany(size=5)
+
+    assert alone(run).result(PATIENCE) == [(b"ab\0d",)]
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_a_dropped_connection_is_forgotten(alone):
+    key = alone(lambda: id(sqlite3.connect(":memory:"))).result(PATIENCE)
+    until(lambda: gc.collect() >= 0 and key not in sqlite._sessions)
+
+
+def test_a_connection_from_before_patching_is_compensated():
+    def main():
+        import sqlite3
+        import threading
+
+        import vthreads
+
+        db = sqlite3.connect(":memory:", check_same_thread=False)
+        db.create_function("os_thread", 0, threading.get_native_id)
+        vthreads.patch_all()
+
+        def moved():
+            return db.execute("SELECT os_thread()").fetchone()[0] != threading.get_native_id()
+
+        assert all(vthreads.run(moved) for _ in range(5))
+
+    program(main)

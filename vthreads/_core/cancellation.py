@@ -1,0 +1,108 @@
+"""Blocks that change how a thread can be stopped: alarms, shields and `NoPreemption`.
+
+Each remembers the thread that entered it, because a generator's block may be left on another.
+"""
+
+from typing import Self
+
+from vthreads._core.current import current_host, current_task
+from vthreads._core.task import CancelScope, Host, Task
+from vthreads._cpython.sections import atomic, atomic_step
+from vthreads._errors import Interrupted
+
+
+@atomic_step
+def _enter(task: Task, scope: CancelScope) -> list[CancelScope]:
+    """Return the list that the scope must be removed from. Most tasks never need one."""
+    scopes = task.scopes
+    if not isinstance(scopes, list):
+        scopes = task.scopes = list(scopes)
+    scopes.append(scope)
+    return scopes
+
+
+class Alarm(CancelScope):
+    """A block whose waits are interrupted, once, from `deadline` on or after `trigger`.
+
+    It needs no timer, since every wait looks at its task's alarms. Leaving the block withdraws it.
+    """
+
+    __slots__ = ("_host", "_scopes", "_task", "deadline", "delivered")
+
+    def __init__(self, deadline: float | None) -> None:
+        self.deadline = deadline
+        self.delivered = False
+        self._task: Task | None = None
+
+    @atomic
+    def __enter__(self) -> Self:
+        self._host: Host = current_host()
+        self._task = self._host.task
+        self._scopes = _enter(self._task, self)
+        self._host.cooperative += 1
+        return self
+
+    @atomic
+    def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
+        self._scopes.remove(self)
+        self._host.cooperative -= 1
+        self._task = None
+
+    @atomic
+    def trigger(self) -> None:
+        """From any thread: make the alarm due now."""
+        self.deadline = 0.0
+        task = self._task
+        if task is not None:
+            task.nudge()
+
+    def due_at(self) -> float | None:
+        return None if self.delivered else self.deadline
+
+    def deliver(self) -> Interrupted:
+        self.delivered = True
+        error = Interrupted()
+        error._alarm = self
+        return error
+
+    def caused(self, error: object) -> bool:
+        return isinstance(error, Interrupted) and error._alarm is self
+
+
+def postpone(error: Interrupted) -> None:
+    """Take back an interrupt that was just raised, so that the next wait raises it instead."""
+    if isinstance(error._alarm, Alarm):
+        error._alarm.delivered = False
+    else:
+        current_task().interruption = Interrupted
+
+
+class Shield(CancelScope):
+    """A block that interrupts, and alarms from outside it, wait for. Alarms set inside it work."""
+
+    __slots__ = ("_scopes",)
+
+    shields = True
+
+    @atomic_step
+    def __enter__(self) -> None:
+        self._scopes = _enter(current_task(), self)
+
+    @atomic_step
+    def __exit__(self, *exc_info: object) -> None:
+        self._scopes.remove(self)
+
+
+class NoPreemption:
+    """A block in which the thread is switched out only if it waits."""
+
+    __slots__ = ("_task",)
+
+    @atomic_step
+    def __enter__(self) -> None:
+        self._task = current_task()
+        self._task.no_preemption += 1
+
+    @atomic_step
+    def __exit__(self, *exc_info: object) -> None:
+        self._task.no_preemption -= 1

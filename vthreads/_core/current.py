@@ -1,0 +1,93 @@
+"""Which host and task are current. An OS thread gets a host when it first needs one."""
+
+import _thread
+import threading
+from collections import defaultdict
+
+from vthreads._core.platform_host import PlatformHost
+from vthreads._core.task import Host, Task
+from vthreads._cpython import interpreter, threads
+from vthreads._cpython.sections import atomic, atomic_step, get_ident
+
+_RECORD = "_vthreads_record"  # This attribute of an OS thread's `Thread` object holds its task.
+
+
+class _Tenancy:
+    """It lives in a platform thread's own storage, to forget the host when the thread ends."""
+
+    def __init__(self, ident: int, host: Host) -> None:
+        self._ident, self._host = ident, host
+
+    def __del__(self) -> None:
+        if hosts.get(self._ident) is self._host:
+            del hosts[self._ident]
+
+
+def task_of_platform_thread(thread: threading.Thread, ident: int) -> Task:
+    """The task of a live OS thread, which may not have a host yet.
+
+    Until it has, the task is kept on the object, since the ident may pass to a later thread.
+    """
+    host = hosts.get(ident)
+    if host is not None and threads.platform_thread(ident) is thread:
+        return host.task
+    task: Task = vars(thread).setdefault(_RECORD, Task.of_platform(ident))
+    return task
+
+
+@atomic
+def _adopt_thread() -> Host:
+    ident = get_ident()
+    thread = threads.platform_thread(ident)
+    # The stand-in that `threading` makes for a thread started by C can outlive that thread.
+    if thread is None or type(thread) is threads.stdlib._DummyThread:
+        task = Task.of_platform(ident)
+    else:
+        task = task_of_platform_thread(thread, ident)
+    host = hosts.setdefault(ident, PlatformHost(task))
+    _storage.tenancy = _Tenancy(ident, host)
+    return host
+
+
+_storage = _thread._local()
+hosts: defaultdict[int, Host] = defaultdict(_adopt_thread)  # This is by OS thread.
+interpreter.share(hosts, get_ident)
+
+
+@atomic_step
+def current_host() -> Host:
+    return hosts[get_ident()]
+
+
+@atomic_step
+def current_task() -> Task:
+    return hosts[get_ident()].task
+
+
+def known_hosts() -> dict[int, Host]:
+    """Every host, by the ident of its OS thread."""
+    return dict(hosts)
+
+
+class Pinned:
+    """A block in which the current thread keeps its OS thread, and waits as a platform thread.
+
+    It is for places where a switch is unsafe, such as a callback from C code that holds a lock.
+    """
+
+    __slots__ = ("_carrier",)
+
+    def __init__(self) -> None:
+        self._carrier: Host | None = None
+
+    @atomic
+    def __enter__(self) -> None:
+        host = current_host()
+        if host.is_carrier:
+            self._carrier, hosts[get_ident()] = host, PlatformHost(host.task)
+
+    @atomic
+    def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
+        carrier, self._carrier = self._carrier, None
+        if carrier is not None and not carrier.gone:
+            hosts[get_ident()] = carrier

@@ -1,0 +1,100 @@
+"""The events of a process's life, and the one order in which the layers respond to each.
+
+A module adds its hooks when it is imported. Nothing is registered with the interpreter until
+`watch_process` is called, because importing vthreads must change nothing.
+"""
+
+import atexit
+import enum
+import sys
+from collections.abc import Callable
+from typing import Generic, ParamSpec
+
+from vthreads._cpython import sections
+from vthreads._os.unpatched import os
+
+P = ParamSpec("P")
+
+
+class Stage(enum.IntEnum):
+    """Setting up goes through these from first to last, and tearing down from last to first."""
+
+    INTERPRETER = enum.auto()
+    RUNTIME = enum.auto()
+    LOCKS = enum.auto()
+    IO = enum.auto()
+    THREADS = enum.auto()
+    TOOLS = enum.auto()
+
+
+class Hooks(Generic[P]):
+    def __init__(self, tears_down: bool = False) -> None:
+        self._tears_down = tears_down
+        self._hooks: list[tuple[Stage, Callable[P, object]]] = []
+
+    def add(self, stage: Stage, hook: Callable[P, object]) -> None:
+        hooks = [*self._hooks, (stage, hook)]
+        self._hooks = sorted(hooks, key=lambda each: each[0], reverse=self._tears_down)
+
+    def run(self, *args: P.args, **kwargs: P.kwargs) -> None:
+        for _, hook in self._hooks:
+            hook(*args, **kwargs)
+
+
+# The first virtual thread of this process is about to start.
+first_thread: Hooks[[]] = Hooks()
+# These two run on the carrier itself, inside an atomic section.
+carrier_start: Hooks[[]] = Hooks()
+carrier_end: Hooks[[]] = Hooks(tears_down=True)
+
+before_fork: Hooks[[]] = Hooks(tears_down=True)
+after_fork_in_parent: Hooks[[]] = Hooks()
+# A child first drops what belonged to other threads. This may run inside `threading`'s own hook,
+# so it must not start a thread or take that module's locks.
+reset_in_child: Hooks[[]] = Hooks()
+after_fork_in_child: Hooks[[]] = Hooks()
+# The virtual thread that forked has ended in the child, which is about to exit.
+forked_thread_end: Hooks[[]] = Hooks()
+
+# It runs after every `atexit` hook.
+last_step: Hooks[[]] = Hooks(tears_down=True)
+
+_watched_pid: int | None = None
+
+
+class _LastStep:
+    """An argument of an `atexit` hook, which is freed only after every hook has run."""
+
+    def __del__(self) -> None:
+        if sys._getframe().f_back is None:  # Otherwise the hooks were cleared or run by hand.
+            last_step.run()
+
+
+def watch_process() -> None:
+    global _watched_pid
+    if _watched_pid is None:
+        _watched_pid = os.getpid()
+        os.register_at_fork(
+            before=before_fork.run,
+            after_in_parent=after_fork_in_parent.run,
+            after_in_child=_in_child,
+        )
+        atexit.register(lambda step: None, _LastStep())
+
+
+def notice_fork() -> None:
+    """Reset now if this is a new child. Hooks that were registered before ours come here first."""
+    global _watched_pid
+    if _watched_pid not in (None, pid := os.getpid()):
+        _watched_pid = pid
+        reset_in_child.run()
+
+
+def _in_child() -> None:
+    notice_fork()
+    after_fork_in_child.run()
+
+
+before_fork.add(Stage.INTERPRETER, sections.before_fork)
+after_fork_in_parent.add(Stage.INTERPRETER, sections.after_fork_in_parent)
+reset_in_child.add(Stage.INTERPRETER, sections.after_fork_in_child)

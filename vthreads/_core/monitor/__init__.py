@@ -1,0 +1,1 @@
+"""What watches the carriers from outside: preemption, pins and garbage collection."""

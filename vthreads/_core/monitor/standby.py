@@ -1,0 +1,42 @@
+"""Whether the monitor is asleep, which also decides who collects garbage.
+
+The monitor sleeps while every carrier dozes, and the interpreter then collects as it always does.
+"""
+
+from collections.abc import Callable
+
+from vthreads._core import lifecycle
+from vthreads._core.monitor import collector
+from vthreads._os import unpatched
+
+
+class Standby:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.signal = unpatched.Signal()  # The monitor sleeps on this.
+        self._mutex = unpatched.Mutex()  # It guards `asleep`.
+        self.asleep = True
+
+    def wake(self) -> None:
+        """A carrier calls this before it runs anything, unless it has seen `asleep` false."""
+        with self._mutex:
+            collector.take_over()
+            self.asleep = False
+        self.signal.send()
+
+    def fall_asleep(self, all_dozing: Callable[[], bool]) -> bool:
+        if not all_dozing():
+            return False
+        with self._mutex:
+            self.asleep = True  # A carrier that wakes from now on is seen below, or calls `wake`.
+            if all_dozing():
+                collector.hand_back()
+            else:
+                self.asleep = False
+            return self.asleep
+
+
+standby = Standby()
+lifecycle.reset_in_child.add(lifecycle.Stage.RUNTIME, standby.reset)

@@ -1,0 +1,386 @@
+"""A carrier: an OS thread that runs virtual threads, each on a greenlet.
+
+A greenlet cannot change OS thread, so a task gets one when it first mounts, and only unstarted
+tasks can be stolen. Greenlets are reused, because a new one costs thirty switches.
+
+A parking task switches straight to the next one. The carrier's own greenlet, the hub, gets a turn
+when nothing is ready or `hub_due` has passed. It fires timers, polls, shares the time between the
+run queues, and sleeps. New greenlets start from the hub alone, since a greenlet inherits the stack
+depth of the one that starts it.
+
+A carrier's life is one atomic section, which it leaves only to run a task's own code.
+"""
+
+import contextlib
+import enum
+from collections import deque
+from collections.abc import Callable
+from contextvars import Context
+from itertools import repeat
+from typing import NoReturn, Protocol
+
+from greenlet import getcurrent, greenlet
+
+from vthreads._config import PoolSettings
+from vthreads._core import lifecycle, notices
+from vthreads._core.current import hosts
+from vthreads._core.monitor import collector
+from vthreads._core.monitor.standby import standby
+from vthreads._core.scheduler.reactor import Reactor
+from vthreads._core.scheduler.run_queues import PREEMPTED, READY, ROUND, UNSTARTED, RunQueues
+from vthreads._core.scheduler.timers import Timers
+from vthreads._core.task import ACTIVE, DONE, DOZING, GONE, HALTED, STARTED, Host, Task, Wait
+from vthreads._cpython import frames, sections
+from vthreads._cpython.sections import INSIDE, atomic_step, call_out
+from vthreads._cpython.thread_state import MovableState
+from vthreads._cpython.tripwire import Tripwire
+from vthreads._os import unpatched
+from vthreads._os.unpatched import get_ident, get_native_id, monotonic, os
+
+_LIGHT_SLEEP = 0.005  # A carrier that is idle for longer dozes, and lets the monitor sleep too.
+_IDLE_WORKERS = 256
+
+_holds = frames.holds
+_calls_on_mount: dict[Task, list[Callable[[], object]]] = {}
+
+
+class PoolState(enum.Enum):
+    """OPEN ──close──► CLOSED; either ──the process exits──► EXITING
+
+    A closed pool takes no more tasks, and each of its carriers ends once its tasks have. The
+    carriers of an exiting pool halt at their next switch.
+    """
+
+    OPEN = "open"
+    CLOSED = "closed"
+    EXITING = "exiting"
+
+
+class CarrierPool(Protocol):
+    """What a carrier needs from the pool that it belongs to."""
+
+    state: PoolState
+    settings: PoolSettings
+
+    def count(self, event: str, times: int = 1) -> None: ...
+
+    def on_start(self, carrier: "Carrier") -> None: ...
+
+    def on_end(self, carrier: "Carrier") -> None: ...
+
+    def steal(self, thief: "Carrier") -> bool: ...
+
+    def patience(self, carrier: "Carrier") -> float | None: ...
+
+
+class Carrier(Host):
+    __slots__ = (
+        "answered_at",
+        "hub",
+        "hub_due",
+        "idle_task",
+        "idle_workers",
+        "mounted_at",
+        "name",
+        "native_id",
+        "pinned",
+        "pool",
+        "queues",
+        "reactor",
+        "registry",
+        "started",
+        "thread_state",
+        "timers",
+        "tripwire",
+    )
+
+    def __init__(self, pool: CarrierPool, name: str) -> None:
+        self.idle_task = Task.of_platform(0)  # This is the current task while the hub runs.
+        self.queues = RunQueues()
+        super().__init__(self.idle_task, self.queues.ready, True)
+        self.pool = pool
+        self.name = name
+        self.registry: dict[int, Task] = {}  # Any thread adds the tasks that it spawns here.
+        # The carrier owns these.
+        self.reactor = Reactor()
+        self.timers = Timers()
+        self.idle_workers: list[greenlet] = []
+        self.started = 0  # It counts the tasks that have mounted here and not ended.
+        self.hub_due = 0.0
+        self.native_id = get_native_id()  # This becomes the carrier's own once it runs.
+        # The monitor reads these, and owns `pinned`.
+        self.mounted_at = self.answered_at = monotonic()
+        self.tripwire: Tripwire | None = None
+        self.pinned = False
+
+    def wake(self) -> bool:
+        if self.state is GONE:
+            return False
+        self.sleeping = False
+        self.reactor.poller.bell.ring()
+        return True
+
+    def halt_if_exiting(self) -> None:
+        """Never want the GIL again. During exit that would end the OS thread, and a greenlet's
+        stack does not survive that."""
+        while self.pool.state is PoolState.EXITING:
+            self.state = HALTED
+            unpatched.sleep(3600)
+
+    # These run on a task's greenlet.
+
+    def block(self, waiter: Wait | None, deadline: float | None) -> None:
+        task = self.task
+        task.greenlet = current = getcurrent()  # It may be one of the user's own.
+        if deadline is not None and waiter is not None:
+            self.timers.add(deadline, waiter)
+        if current is self.hub:
+            return self._block_hub()
+        thread_state = self.thread_state
+        a, b, c, d, e = thread_state.in_use
+        saved = thread_state.take() if a or b or c or d or e else None
+        section = thread_state.section[0]
+        if _holds:
+            frames.hold_own()
+        now = task.since = self.mounted_at = monotonic()
+        try:
+            # `self.task` changes before the switch, since a finalizer may run on arrival.
+            if now < self.hub_due and self.ready:
+                self.task = successor = self.ready.popleft()
+                successor.greenlet.switch()
+            elif now < self.hub_due and self.idle_workers and self.queues.unstarted:
+                worker = self.idle_workers.pop()
+                self.task = self.idle_task
+                worker.switch()
+            else:
+                self.task = self.idle_task
+                self.hub.switch()
+        finally:
+            self.task = task
+            thread_state.section[0] = section
+            if saved is not None:
+                thread_state.put(saved)
+            if _calls_on_mount:
+                for call in _calls_on_mount.pop(task, ()):
+                    call_out(call)
+
+    def yield_now(self) -> None:
+        queues = self.queues
+        others_wait = queues.unstarted or queues.preempted
+        (queues.yielded if others_wait else queues.ready).append(self.task)
+        self.block(None, None)
+
+    def yield_to(self, queue: deque[Task]) -> None:
+        """Unmount the current task into one of the run queues."""
+        queue.append(self.task)
+        self.block(None, None)
+
+    @atomic_step
+    def _work(self) -> None:
+        """The body of every greenlet: run one unstarted task after another."""
+        worker = getcurrent()  # This reference also saves a parked task from `GreenletExit`.
+        unstarted, hub, thread_state = self.queues.unstarted, self.hub, self.thread_state
+        section, in_use = thread_state.section, thread_state.in_use
+        while True:
+            try:
+                task = unstarted.popleft()
+            except IndexError:  # It has been stolen.
+                pass
+            else:
+                self.task = task
+                task.carrier = self
+                task.state = STARTED
+                self.started += 1
+                try:
+                    section[0] = 0
+                    value = task.fn(*task.args)  # type: ignore[misc]
+                    section[0] = INSIDE
+                    if value is not None:
+                        task.thread._vthreads_value = value  # type: ignore[union-attr]
+                        value = None
+                except BaseException as error:
+                    section[0] = INSIDE
+                    _report(task, error)
+                if any(in_use):
+                    thread_state.clear_hooks()
+                # Finalizers run here and may block, so the task is still mounted and alive.
+                section[0] = 0
+                task.fn = task.target = worker.gr_context = None
+                task.args = ()
+                if any(in_use):
+                    thread_state.clear_data()
+                task.thread = None
+                if any(in_use):  # The result's finalizer has left some more.
+                    thread_state.clear_data()
+                if self.state is GONE:
+                    _end_forked_process(task)
+                section[0] = INSIDE
+                task.greenlet = hub  # A stale entry in `ready` must lead somewhere harmless.
+                self.task = self.idle_task
+                del task.registry[task.ident]
+                task.state = DONE
+                if task.joiners:
+                    task.wake_joiners()
+                self.started -= 1
+                now = self.mounted_at = monotonic()
+                if now >= self.hub_due:
+                    pass
+                elif unstarted:
+                    continue
+                elif self.ready and len(self.idle_workers) < _IDLE_WORKERS:
+                    self.idle_workers.append(worker)
+                    self._resume(self.ready.popleft())
+                    if self.state is GONE:
+                        return
+                    continue
+            if len(self.idle_workers) >= _IDLE_WORKERS:
+                return
+            self.idle_workers.append(worker)
+            hub.switch()
+            if self.state is GONE:
+                return
+
+    # These run on the hub.
+
+    def run(self) -> None:
+        sections.stay_inside()
+        self.hub = self.idle_task.greenlet = getcurrent()
+        self.thread_state = MovableState()
+        self.idle_task.ident = ident = get_ident()
+        self.native_id = get_native_id()
+        hosts[ident] = self
+        self.pool.on_start(self)
+        try:
+            lifecycle.carrier_start.run()
+            notices.keep_running("carrier", self._schedule)
+        finally:
+            self.state, self.sleeping = GONE, True
+            while self.idle_workers:
+                self.idle_workers.pop().switch()
+            lifecycle.carrier_end.run()
+            self.reactor.poller.close()
+            del hosts[ident]
+            self.pool.on_end(self)
+            sections.unregister_thread()
+
+    def _resume(self, task: Task) -> None:
+        self.task = task
+        task.greenlet.switch()
+
+    def _block_hub(self) -> None:
+        """Run the others for a turn, from inside a finalizer that has to wait.
+
+        Without the GIL, an object that another OS thread lets go is freed by the one that made it,
+        between any two instructions.
+        """
+        task, sleeping, self.state = self.task, self.sleeping, ACTIVE
+        standby.wake()
+        self.started += 1
+        try:
+            self._schedule(1)
+        finally:
+            self.started -= 1
+            self.task = task
+            if sleeping:  # The hub was about to sleep, for reasons that may no longer hold.
+                self.wake()
+
+    def _schedule(self, turns: int | None = None) -> None:
+        queues, timers, reactor = self.queues, self.timers, self.reactor
+        ready, yielded = queues.ready, queues.yielded
+        poll_due = 0.0
+        for _ in repeat(None) if turns is None else range(turns):
+            self.task = self.idle_task
+            if self.pool.state is _EXITING:
+                self.halt_if_exiting()
+            now = self.mounted_at = monotonic()
+            next_timer = timers.fire(now, ready) if timers.heap else None
+            busy = ready or queues.unstarted or queues.preempted
+            if not (busy or yielded):
+                if not self._idle(None if next_timer is None else next_timer - now):
+                    return
+                poll_due = monotonic() + ROUND
+                continue
+            if now >= poll_due or not busy:
+                poll_due = now + ROUND
+                if reactor.table:
+                    reactor.deliver(reactor.poller.poll(0))
+                ready.extend(yielded)
+                yielded.clear()
+                while collector.behind:
+                    unpatched.sleep(0.002)
+            self.hub_due = poll_due
+
+            turn = queues.next_turn(now)
+            if turn is READY:
+                self._resume(ready.popleft())
+            elif turn is UNSTARTED:
+                if ready:
+                    self.hub_due = 0.0
+                (self.idle_workers.pop() if self.idle_workers else greenlet(self._work)).switch()
+            elif turn is PREEMPTED:
+                self._resume(queues.preempted.popleft())
+                queues.after_preempted_turn(now, monotonic(), self.pool.settings.time_slice)
+
+    def _idle(self, timeout: float | None) -> bool:
+        """Steal, or sleep until there is work. Return False to retire."""
+        reactor = self.reactor
+        self.sleeping = True
+        # Whoever adds work checks `sleeping` afterwards, so one of us sees the other.
+        if not (self.ready or self.queues.unstarted or self.pool.steal(self)):
+            brief = timeout is not None and timeout < 2 * _LIGHT_SLEEP
+            reports = reactor.poller.poll(timeout if brief else _LIGHT_SLEEP)
+            if not reports and not brief and self.sleeping:
+                if not self._doze(None if timeout is None else timeout - _LIGHT_SLEEP):
+                    return False
+                reports = reactor.poller.poll(0)
+            self.sleeping = False  # Otherwise each of these wake-ups would ring our own bell.
+            reactor.deliver(reports)
+        self.sleeping = False
+        return True
+
+    def _doze(self, timeout: float | None) -> bool:
+        if not self.started:
+            timeout = self.pool.patience(self)
+            if timeout is not None and timeout <= 0:
+                return False
+        self.state = DOZING
+        self.reactor.poller.doze(timeout)
+        self.state = ACTIVE
+        if standby.asleep:
+            standby.wake()
+        return True
+
+
+_EXITING = PoolState.EXITING
+
+
+def _report(task: Task, error: BaseException) -> None:
+    with contextlib.suppress(BaseException):  # A hook has raised, and nobody is left to tell.
+        if task.thread is not None:
+            call_out(task.thread._vthreads_fail, error)
+
+
+def _end_forked_process(task: Task) -> NoReturn:
+    """The thread that forked has ended in the child, which ends with its other threads."""
+    task.finish()
+    lifecycle.forked_thread_end.run()
+    os._exit(0)
+
+
+def exit_if_forked(host: Host, task: Task) -> None:
+    """After users' code has run for `task` away from its carrier `host`."""
+    if host.state is GONE:
+        call_out(_end_forked_process, task)
+
+
+def call_on_mount(task: Task, call: Callable[[], object]) -> None:
+    """Have a started task make a call the next time that it mounts."""
+    _calls_on_mount.setdefault(task, []).append(call)
+
+
+def use_context(context: Context) -> None:
+    """Make `context` the current virtual thread's, without the C stack that `Context.run` takes."""
+    getcurrent().gr_context = context
+
+
+lifecycle.reset_in_child.add(lifecycle.Stage.RUNTIME, _calls_on_mount.clear)

@@ -1,0 +1,268 @@
+"""A pool: the carriers of one scheduler, and the rules for which of them gets a new task.
+
+`regular` carriers last as long as the pool. Spares are started when those are pinned, and retire
+when they have had nothing to do for a while.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable
+from functools import partial
+from typing import Protocol
+
+from vthreads import _config
+from vthreads._core import notices
+from vthreads._core.monitor import preemption
+from vthreads._core.monitor.standby import standby
+from vthreads._core.scheduler.carrier import Carrier, PoolState
+from vthreads._core.scheduler.compensation import Compensators
+from vthreads._core.task import GONE, QUEUED, Host, Task
+from vthreads._cpython import interpreter
+from vthreads._cpython.sections import atomic
+from vthreads._cpython.tripwire import Tripwire
+from vthreads._os import unpatched
+from vthreads._os.unpatched import monotonic
+
+_LONG_TURN = 0.001
+
+
+class PoolOwner(Protocol):
+    """What a pool needs from the runtime."""
+
+    def check_room(self) -> None: ...
+
+    def forget(self, pool: "Pool") -> None: ...
+
+
+class Pool:
+    """Its methods must be called inside an atomic section, unless they are one."""
+
+    def __init__(self, owner: PoolOwner, settings: _config.PoolSettings) -> None:
+        self._owner = owner
+        self.settings = settings
+        self.state = PoolState.OPEN
+        self.compensators = Compensators(self)
+        self.counts: Counter[str] = Counter()  # Of steals, preemptions, compensations and pins.
+        self.mutex = unpatched.Mutex()  # It guards `counts` and every change to the tuples below.
+        self.regular: tuple[Carrier, ...] = ()
+        self.carriers: tuple[Carrier, ...] = ()  # These are the regular ones and the spares.
+        self.open: tuple[Carrier, ...] = ()  # These take new tasks.
+        # For each kind of work that has pinned, so many more tasks get carriers of their own.
+        self.pinning_targets: dict[object, int] = {}
+        self.quota = 0  # While no registry is this long, `max_threads` is far away.
+        self._turn = itertools.count()
+        self._names = itertools.count()
+        self._idle_since: dict[Carrier, float] = {}
+
+    def start(self) -> None:
+        try:
+            for _ in range(self.settings.parallelism):
+                self.open = self.regular = (*self.regular, self._add_carrier("carrier"))
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def closed(self) -> bool:
+        return self.state is not PoolState.OPEN
+
+    def refuse_tasks(self, state: PoolState) -> None:
+        if self.state is not PoolState.EXITING:
+            self.state = state
+        self.quota = 0
+
+    @atomic
+    def close(self) -> None:
+        """Take no more tasks. Each carrier ends once its tasks have."""
+        self.refuse_tasks(PoolState.CLOSED)
+        for carrier in self.carriers:
+            carrier.wake()
+        self.compensators.close()
+
+    @atomic
+    def count(self, event: str, times: int = 1) -> None:
+        with self.mutex:
+            self.counts[event] += times
+
+    def tasks(self) -> list[Task]:
+        return tasks_on(self.regular)
+
+    # Any thread calls these.
+
+    def submit(self, task: Task, host: Host) -> None:
+        """Queue an unstarted task. `host` is the caller's."""
+        carriers = self.open
+        carrier = carriers[0]
+        if len(carriers) > 1:
+            # A started task cannot move, so a burst is spread. A lone child stays by its parent.
+            carrier = carriers[next(self._turn) % len(carriers)]
+            if host in carriers and len(host.registry) <= len(carrier.registry) + 1:
+                carrier = host
+        registry = task.registry = carrier.registry
+        if len(registry) >= self.quota:
+            self._check_room()
+        if self.pinning_targets:
+            carrier = self._carrier_of_its_own(task) or carrier
+        registry[task.ident] = task
+        task.state = QUEUED
+        self._hand(task, carrier)
+
+    @atomic
+    def wake_idle_carrier(self) -> None:
+        """Have new tasks stolen now, and not when the monitor next looks."""
+        for carrier in self.open:
+            if carrier.sleeping:
+                carrier.wake()
+                return
+
+    def _check_room(self) -> None:
+        if self.closed:
+            raise RuntimeError("can't start new thread: its scheduler is closed")
+        self._owner.check_room()
+
+    def _reclaim(self, retired: Carrier) -> None:
+        """Move tasks that reached a carrier just as it retired."""
+        for task in _drain(retired):
+            if self.closed:
+                with self.mutex:
+                    carrier = self._add_carrier("spare")
+            else:
+                carrier = self.regular[0]
+            self._hand(task, carrier)
+
+    def _hand(self, task: Task, carrier: Carrier) -> None:
+        carrier.queues.unstarted.append(task)
+        if (carrier.sleeping or carrier.state is GONE) and not carrier.wake():
+            self._reclaim(carrier)
+
+    def _carrier_of_its_own(self, task: Task) -> Carrier | None:
+        target = task.kind_of_work()
+        if target not in self.pinning_targets:
+            return None
+        with self.mutex:
+            left = self.pinning_targets.pop(target, 0) - 1
+            if left > 0:
+                self.pinning_targets[target] = left
+            for spare in self.carriers:
+                if spare not in self.open and spare not in self.regular and _unused(spare):
+                    return spare
+            # Half of the cap stays free for compensation, and for spares that all threads share.
+            return self._add_spare(self.settings.max_carriers // 2)
+
+    def _add_spare(self, cap: int) -> Carrier | None:
+        if len(self.carriers) + self.compensators.busy >= cap:
+            self.warn_of_cap()
+            return None
+        try:
+            return self._add_carrier("spare")
+        except (OSError, RuntimeError) as error:
+            notices.once("spare", f"vthreads could not start a spare carrier: {error}")
+            return None
+
+    def _add_carrier(self, kind: str) -> Carrier:
+        carrier = Carrier(self, f"{kind}-{next(self._names)}")
+        if kind == "spare" and self.regular:
+            carrier.registry = self.regular[0].registry
+        with self.mutex:
+            unpatched.start_thread(carrier.run, ())
+            self.carriers += (carrier,)
+        return carrier
+
+    def warn_of_cap(self) -> None:
+        notices.once(
+            ("cap", self.settings.max_carriers),
+            f"vthreads has reached max_carriers ({self.settings.max_carriers}), so work is waiting"
+            " for a carrier. Nothing is dropped; raise max_carriers if the waits are too long.",
+        )
+
+    # A carrier calls these.
+
+    def on_start(self, carrier: Carrier) -> None:
+        on_trip = partial(preemption.on_trip, carrier)
+        carrier.tripwire = Tripwire(carrier.thread_state, on_trip, unpatched.Mutex())
+        with self.mutex:  # By now `carriers` lists it, so the monitor stays awake for it.
+            standby.wake()
+
+    def on_end(self, carrier: Carrier) -> None:
+        if carrier.tripwire is not None:
+            carrier.tripwire.close()
+        with self.mutex:
+            self.carriers = tuple(other for other in self.carriers if other is not carrier)
+            self._idle_since.pop(carrier, None)
+        self._reclaim(carrier)
+        if not self.carriers:
+            self._owner.forget(self)
+
+    def steal(self, thief: Carrier) -> bool:
+        """Take the newer half of the longest queue of unstarted tasks."""
+        carriers = self.open
+        if len(carriers) == 1 or thief not in carriers:
+            return False
+        victim = max((c for c in carriers if c is not thief), key=lambda c: len(c.queues.unstarted))
+        keeps_up = victim.task is victim.idle_task or monotonic() - victim.mounted_at < _LONG_TURN
+        if keeps_up and thief.started > victim.started:
+            return False  # A started task stays put, so the first to wake must not take all.
+        loot = victim.queues.take_unstarted((len(victim.queues.unstarted) + 1) // 2)
+        if loot:
+            thief.queues.unstarted.extend(loot)
+            self.count("steals", len(loot))
+        return bool(loot)
+
+    def patience(self, carrier: Carrier) -> float | None:
+        """How much longer a carrier without tasks should wait for some; None is for ever."""
+        if self.closed:
+            return 0
+        if carrier in self.regular:
+            return None
+        with self.mutex:
+            idle_since = self._idle_since.setdefault(carrier, monotonic())
+            left = idle_since + self.settings.keep_alive - monotonic()
+            if left <= 0 and carrier in self.open:
+                del self._idle_since[carrier]
+                return max(self.settings.keep_alive, 0.1)
+            return left
+
+    # The monitor calls these.
+
+    def rebalance(self) -> None:
+        """Keep unstarted tasks away from pinned carriers, and wake idle ones to steal."""
+        pinned = [carrier for carrier in self.carriers if carrier.pinned]
+        if pinned or self.open != self.regular:
+            self._replace_pinned()
+            for carrier in pinned:
+                if carrier not in self.open:
+                    for task in _drain(carrier):
+                        self._hand(task, self._carrier_of_its_own(task) or self._next_open())
+        if any(carrier.queues.unstarted and not carrier.sleeping for carrier in self.open):
+            for carrier in self.open:
+                if carrier.sleeping:
+                    carrier.wake()
+
+    def _next_open(self) -> Carrier:
+        return self.open[next(self._turn) % len(self.open)]
+
+    def _replace_pinned(self) -> None:
+        with self.mutex:
+            usable = [c for c in self.regular if not c.pinned]
+            usable += [c for c in self.open if not c.pinned and c not in usable]
+            if not usable and any(carrier.queues.unstarted for carrier in self.carriers):
+                spare = next((c for c in self.carriers if _unused(c)), None)
+                spare = spare or self._add_spare(self.settings.max_carriers)
+                usable = [spare] if spare else [c for c in self.carriers if not c.pinned]
+            self.open = tuple(usable[: self.settings.parallelism]) or self.regular
+
+
+@atomic
+def tasks_on(carriers: Iterable[Carrier]) -> list[Task]:
+    """At one instant. One registry at a time could miss both a parent that ends and its child."""
+    registries = itertools.chain.from_iterable([carrier.registry.values() for carrier in carriers])
+    with interpreter.world_stopped():
+        return list(registries)
+
+
+def _unused(carrier: Carrier) -> bool:
+    return carrier.sleeping and not (carrier.started or carrier.queues.unstarted or carrier.gone)
+
+
+def _drain(carrier: Carrier) -> list[Task]:
+    return carrier.queues.take_unstarted(len(carrier.queues.unstarted))

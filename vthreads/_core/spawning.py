@@ -1,0 +1,71 @@
+"""Putting work on other OS threads: a new virtual thread, or one blocking call."""
+
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar, cast
+
+from vthreads._core.current import current_host
+from vthreads._core.runtime import runtime
+from vthreads._core.scheduler.carrier import Carrier, PoolState
+from vthreads._core.scheduler.compensation import BlockingCall
+from vthreads._core.scheduler.pool import Pool
+from vthreads._core.task import Task
+from vthreads._cpython.sections import atomic
+from vthreads._os.unpatched import monotonic
+
+P = ParamSpec("P")
+T = TypeVar("T")
+_OPEN = PoolState.OPEN
+
+
+def carrier_of(task: Task) -> Carrier | None:
+    """Where a virtual thread has mounted, if it has."""
+    return cast("Carrier | None", task.carrier)
+
+
+def pool_for(parent: Task) -> Pool:
+    """Where `parent`'s children run: on its own scheduler, or else on the default one."""
+    carrier = parent.carrier
+    if carrier is not None:
+        pool: Pool = carrier.pool  # type: ignore[attr-defined]
+        if pool.state is _OPEN:
+            return pool
+    return runtime.default or runtime.default_pool()
+
+
+@atomic
+def spawn(task: Task, pool: Pool | None = None) -> None:
+    """Queue a new task. If this raises, the task is still NEW."""
+    host = current_host()
+    (pool or pool_for(host.task)).submit(task, host)
+
+
+def _compensate(
+    fn: Callable[..., T], args: tuple[object, ...], kwargs: dict[str, object], bounded: bool
+) -> T:
+    host = current_host()
+    if not isinstance(host, Carrier):
+        return fn(*args, **kwargs)
+    return BlockingCall(fn, args, kwargs, bounded).make(host, cast(Pool, host.pool).compensators)
+
+
+def blocking(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Call `fn` on a compensating carrier, and park meanwhile. A platform thread just calls it.
+
+    `fn` sees its caller's thread, ident, locals, context and locks. An interrupt waits for it.
+    """
+    return _compensate(fn, args, kwargs, True)
+
+
+def blocking_unbounded(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """As `blocking`, for a call that may wait for another thread, so that it is never queued."""
+    return _compensate(fn, args, kwargs, False)
+
+
+@atomic
+def yield_if_overrun() -> None:
+    """A point in C code at which the thread lets others run, if its slice is over."""
+    host = current_host()
+    if isinstance(host, Carrier) and not host.task.no_preemption:
+        time_slice = host.pool.settings.time_slice
+        if 0 < time_slice < monotonic() - host.mounted_at:
+            host.yield_now()

@@ -1,0 +1,47 @@
+"""The stacks of virtual threads, which CPython cannot see while they are parked."""
+
+import itertools
+from collections.abc import Generator
+from types import FrameType
+
+from vthreads._core.current import hosts
+from vthreads._core.runtime import runtime
+from vthreads._core.task import Task
+from vthreads._cpython import frames, interpreter
+from vthreads._cpython.sections import atomic
+
+
+def _waiting_for_a_carrier() -> Generator[None, None, None]:
+    yield
+
+
+_UNSTARTED = _waiting_for_a_carrier()  # It lends its frame to threads that have none yet.
+
+
+def parked_frame(task: Task) -> FrameType | None:
+    """The innermost frame of a task that has started and is not mounted."""
+    return task.greenlet.gr_frame if hasattr(task, "greenlet") else None
+
+
+def innermost_frames(running: dict[int, FrameType]) -> dict[int, FrameType]:
+    """Each thread's innermost frame by ident, given those of the OS threads."""
+    lent: FrameType = _UNSTARTED.gi_frame  # type: ignore[attr-defined]
+    found = {task.ident: parked_frame(task) or lent for task in runtime.tasks()}
+    for os_ident, frame in running.items():
+        host = hosts.get(os_ident)
+        found[os_ident if host is None else host.task.ident] = frame
+    return found
+
+
+@atomic
+def hold_parked_references(phase: str, info: object) -> None:
+    """A `gc` callback: keep alive what parked frames use without counting it."""
+    frames.holds.clear()
+    if phase == "start":
+        held: dict[int, object] = {}
+        frames.holds.append(held)
+        started = [task for task in runtime.tasks() if task.carrier]
+        with interpreter.world_stopped():
+            # A running thread may park before the collection starts.
+            running = (each.tripwire.frame() for each in runtime.carriers() if each.tripwire)
+            held.update(frames.uncounted(itertools.chain(map(parked_frame, started), running)))

@@ -1,0 +1,42 @@
+"""The memory behind bytes and other buffers, for system calls that Python does not offer."""
+
+import contextlib
+import ctypes
+from collections.abc import Callable, Iterator
+from mmap import mmap
+
+from vthreads._cpython import capi
+
+BYTES_DATA = bytes.__basicsize__ - 1  # The contents of `bytes` start this far from its `id`.
+_PyBuffer = ctypes.c_size_t * 11  # It starts with the address, the owner and the length.
+
+_new_bytes: Callable[[None, int], bytes] = capi.function(
+    "PyBytes_FromStringAndSize", ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t
+)
+_get_buffer = capi.function(
+    "PyObject_GetBuffer", ctypes.c_int, ctypes.py_object, ctypes.c_void_p, ctypes.c_int
+)
+_release_buffer = capi.function("PyBuffer_Release", None, ctypes.c_void_p)
+
+
+def blank_bytes(size: int) -> bytes:
+    """Bytes to be read into. They are not cleared first, which would cost as much as the read."""
+    return _new_bytes(None, size)
+
+
+@contextlib.contextmanager
+def held(buffer: object, writable: bool) -> Iterator[tuple[int, int]]:
+    """The address and length of a buffer, which cannot be resized until the block ends."""
+    view = _PyBuffer()
+    _get_buffer(buffer, view, int(writable))
+    try:
+        yield view[0], view[2]
+    finally:
+        _release_buffer(view)
+
+
+def hold_forever(memory: mmap) -> int:
+    """Keep a mapping until the process ends, and return its address."""
+    view = _PyBuffer()
+    _get_buffer(memory, view, 1)
+    return int(view[0])

@@ -1,0 +1,38 @@
+"""CPython's C API through ctypes, with prototypes that no other user of ctypes can disturb."""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+WORD = ctypes.sizeof(ctypes.c_void_p)
+HEADER = object.__basicsize__  # An object's own fields start here.
+_POINTER, _OBJECT = ctypes.c_void_p, ctypes.py_object
+
+
+def function(name: str, result: type | None, *arguments: type) -> Callable[..., Any]:
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+
+def address_of(c_function: object) -> int:
+    return ctypes.cast(c_function, _POINTER).value or 0  # type: ignore[arg-type]
+
+
+def memory(address: int, size: int) -> memoryview:
+    """A writable view of raw memory. Indexing it runs no bytecode and keeps the GIL."""
+    view: memoryview = _from_memory(address, size, 0x200)  # PyBUF_WRITE
+    return view
+
+
+def words(address: int, count: int) -> memoryview:
+    return memory(address, count * WORD).cast("P")
+
+
+_from_memory = function(
+    "PyMemoryView_FromMemory", _OBJECT, _POINTER, ctypes.c_ssize_t, ctypes.c_int
+)
+incref = function("Py_IncRef", None, _OBJECT)
+decref = function("Py_DecRef", None, _POINTER)
+object_at = function("Py_NewRef", _OBJECT, _POINTER)
+enter_tracing = function("PyThreadState_EnterTracing", None, _POINTER)
+leave_tracing = function("PyThreadState_LeaveTracing", None, _POINTER)
+current_thread_state: Callable[[], int] = function("PyThreadState_Get", _POINTER)

@@ -1,0 +1,204 @@
+"""Atomic sections: code that runs to its end, whatever happens to its thread meanwhile.
+
+In C, taking a lock or waking a thread is one step. Ours are Python code, in which an exception can
+come from a signal handler, a trace hook or the recursion limit, and in which a thread can be
+preempted. Inside a function marked `@atomic`, and all that it calls:
+
+- The thread is not preempted, and gets no forced exception.
+- Signal handlers wait until the section has ended (see `signals.py`).
+- Trace, profile and `sys.monitoring` hooks are off.
+- There is room for `HEADROOM` more calls, whatever the recursion limit.
+
+So an exception can land only before a section begins, after it has ended, and inside `call_out`,
+through which it waits. The section is recorded in the thread state's count of hook calls in
+progress, because CPython runs no hook while that is not 0.
+
+A section costs about five calls. A function that makes only one change, in one C call, can use
+`@atomic_step` instead. That is free, but it covers just the function's own frame, and it holds back
+only signals and preemption.
+"""
+
+import _thread
+import functools
+import inspect
+from collections.abc import Callable
+from types import CodeType, FrameType, FunctionType
+from typing import ParamSpec, TypeVar, cast
+
+from vthreads._cpython import capi
+from vthreads._cpython.layout import THREAD_STATE, THREAD_STATE_SIZE
+from vthreads._cpython.patching import original
+
+P = ParamSpec("P")
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., object])
+
+INSIDE = 1 << 8  # A section adds this to the count. The bits below it remain CPython's.
+HEADROOM = 50
+get_ident: Callable[[], int] = original(_thread.get_ident)
+
+# These index a thread state's ints.
+TRACING = THREAD_STATE.tracing // 4
+_ROOM = THREAD_STATE.recursion_remaining // 4
+_C_ROOM = (THREAD_STATE.c_recursion_remaining or THREAD_STATE.recursion_remaining) // 4
+_PROFILE, _TRACE = THREAD_STATE.profile_function // 4, THREAD_STATE.profile_function // 4 + 2
+
+_ALL_INTS = capi.memory(4, 1 << 56).cast("i")  # Int n - 1 is at address 4 * n.
+_marked: dict[int, CodeType] = {}  # This is by id, since hashing a code object is slow.
+# Asking CPython for the thread state costs as much as a section, so it is remembered for threads
+# that say when they end. The second table is emptied during a fork, which ends threads unannounced.
+_registered: dict[int, memoryview] = {}
+_cached: dict[int, memoryview] = {}
+
+
+def atomic_step(function: F) -> F:
+    """Let no signal handler run, and no preemption happen, in this function's own frame."""
+    code = function.__code__
+    _marked[id(code)] = code
+    return function
+
+
+def is_marked(code: CodeType) -> bool:
+    return id(code) in _marked
+
+
+@atomic_step
+def is_atomic_at(frame: FrameType | None) -> bool:
+    """Whether the calling thread, which was stopped in `frame`, must be left to go on."""
+    return (frame is not None and id(frame.f_code) in _marked) or _ints()[TRACING] >= INSIDE
+
+
+@atomic_step
+def _ints() -> memoryview:
+    return _cached.get(get_ident()) or _ALL_INTS[capi.current_thread_state() // 4 - 1 :]
+
+
+# The wrapper has its function's own parameters, because `*args` would double its cost and put C
+# frames on the stack of every parked thread. It calls no Python code until it has made room.
+_WRAPPER = """
+def wrap(_body):
+    def wrapper({parameters}):
+        _state = _cached(_get_ident()) or _ALL_INTS[_current_thread_state() // 4 - 1 :]
+        _outer = _state[{TRACING}]
+        if _outer >= {INSIDE}:
+            return _body({arguments})
+        _state[{TRACING}] = _outer + {INSIDE}
+        _room = None
+        if _state[{ROOM}] < {HEADROOM}{or_no_c_room}:
+            _room = _state[{ROOM}], _state[{C_ROOM}]
+            _state[{ROOM}], _state[{C_ROOM}] = _room[0] + {HEADROOM}, _room[1] + {HEADROOM}
+        try:
+            return _body({arguments})
+        finally:
+            if {has_cached_flag} and (_state[{TRACE}] or _state[{PROFILE}]):
+                _state[{TRACING}] = _outer + 1
+                _leave_tracing(_current_thread_state())
+            if _room:
+                _state[{ROOM}], _state[{C_ROOM}] = _room
+            _state[{TRACING}] = _outer
+    return wrapper
+"""
+_CONSTANTS = {
+    "TRACING": TRACING,
+    "INSIDE": INSIDE,
+    "HEADROOM": HEADROOM,
+    "ROOM": _ROOM,
+    "C_ROOM": _C_ROOM,
+    "TRACE": _TRACE,
+    "PROFILE": _PROFILE,
+    "or_no_c_room": f" or _state[{_C_ROOM}] < {HEADROOM}" if _C_ROOM != _ROOM else "",
+    # Python 3.11 caches whether hooks are on, and may have worked that out inside the section.
+    "has_cached_flag": THREAD_STATE.cframe is not None,
+}
+_GLOBALS = {
+    "__name__": __name__,
+    "_cached": _cached.get,
+    "_get_ident": get_ident,
+    "_ALL_INTS": _ALL_INTS,
+    "_current_thread_state": capi.current_thread_state,
+    "_leave_tracing": capi.leave_tracing,
+}
+
+
+@functools.cache
+def _wrapper_for(count: int) -> Callable[[object], FunctionType]:
+    names = ", ".join(f"_{index}" for index in range(count))
+    source = _WRAPPER.format(parameters=names, arguments=names, **_CONSTANTS)
+    made: dict[str, Callable[[object], FunctionType]] = {}
+    exec(compile(source, __file__, "exec"), _GLOBALS, made)
+    return made["wrap"]
+
+
+def atomic(function: F) -> F:
+    """Make each call of `function` an atomic section. It may have only positional parameters."""
+    code = function.__code__
+    if code.co_kwonlyargcount or code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS):
+        raise TypeError(f"{code.co_qualname} must have only positional parameters to be atomic")
+    count = code.co_argcount
+    wrapper = _wrapper_for(count)(function)
+    wrapper.__code__ = wrapper.__code__.replace(
+        co_varnames=code.co_varnames[:count] + wrapper.__code__.co_varnames[count:],
+        co_posonlyargcount=code.co_posonlyargcount,
+        co_name=code.co_name,
+        co_qualname=code.co_qualname,
+        co_firstlineno=_WRAPPER_LINE,
+    )
+    wrapper.__defaults__ = function.__defaults__
+    return cast(F, atomic_step(functools.update_wrapper(wrapper, function)))
+
+
+_WRAPPER_LINE = _ints.__code__.co_firstlineno + 9  # Tracebacks show the lines of `_WRAPPER`.
+
+
+@atomic_step
+def call_out(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Make a call as though outside the present section, so that it may raise anything.
+
+    It keeps the section's headroom, so it is for waits and not for code that may recurse.
+    """
+    state = _ints()
+    inside = state[TRACING]
+    try:
+        state[TRACING] = inside % INSIDE
+        if THREAD_STATE.cframe is not None and (state[_TRACE] or state[_PROFILE]):
+            state[TRACING] += 1
+            capi.leave_tracing(capi.current_thread_state())
+        return _unmarked(function, args, kwargs)
+    finally:
+        state[TRACING] = inside
+
+
+def _unmarked(function: Callable[..., T], args: tuple[object, ...], kwargs: dict[str, object]) -> T:
+    """A frame in which signal handlers may run, even if `function` is written in C."""
+    return function(*args, **kwargs)
+
+
+def register_thread() -> None:
+    """Make this OS thread's sections cheaper. It must call `unregister_thread` before it ends."""
+    ints = capi.memory(capi.current_thread_state(), THREAD_STATE_SIZE).cast("i")
+    _registered[get_ident()] = _cached[get_ident()] = ints
+
+
+def unregister_thread() -> None:
+    _registered.pop(get_ident(), None)
+    _cached.pop(get_ident(), None)
+
+
+def stay_inside() -> None:
+    """Make the rest of this OS thread's life one section, which also hides it from profilers."""
+    register_thread()
+    _ints()[TRACING] += INSIDE
+
+
+def before_fork() -> None:
+    _cached.clear()
+
+
+def after_fork_in_parent() -> None:
+    _cached.update(_registered)
+
+
+def after_fork_in_child() -> None:
+    _registered.clear()
+    _cached.clear()
+    register_thread()

@@ -1,0 +1,153 @@
+"""Per-thread interpreter state that greenlet does not swap, moved with its virtual thread.
+
+That is `threading.local` data, C extensions' per-thread data, the repr guard, trace and profile
+functions, async-generator hooks and asyncio's running loop. All but the last are pointers in
+CPython's `PyThreadState`, which is blank on a carrier. A thread that has used any of them takes the
+pointers with it when it unmounts; the others pay for one comparison.
+"""
+
+import ctypes
+import sys
+from typing import NamedTuple
+
+from vthreads._cpython import capi
+from vthreads._cpython.layout import THREAD_STATE, THREAD_STATE_SIZE
+from vthreads._cpython.patching import original
+from vthreads._cpython.sections import TRACING, atomic_step
+
+# These index a thread state's words.
+PROFILE_FUNCTION = THREAD_STATE.profile_function // capi.WORD
+TRACE_FUNCTION = PROFILE_FUNCTION + 1
+_DICTIONARY = THREAD_STATE.dictionary // capi.WORD
+_GENERATOR_HOOKS = THREAD_STATE.generator_hooks // capi.WORD
+_LOCAL_KEY = THREAD_STATE.local_key and THREAD_STATE.local_key // capi.WORD
+_HOOKS = (*range(PROFILE_FUNCTION, PROFILE_FUNCTION + 4), _GENERATOR_HOOKS, _GENERATOR_HOOKS + 1)
+
+_settrace, _setprofile = original(sys.settrace), original(sys.setprofile)
+_set_asyncgen_hooks = original(sys.set_asyncgen_hooks)
+
+_Data = tuple[int, int, int]  # The dictionary, and the key and sentinel of `threading.local`.
+_BLANK = (0, 0, 0)
+
+
+class _Hooks(NamedTuple):
+    pointers: list[int]
+    loop: object
+    task: object
+
+
+Saved = tuple[_Data, _Hooks | None]
+
+
+class MovableState:
+    """The calling OS thread's state. Only that thread may use it, and in an atomic section."""
+
+    def __init__(self) -> None:
+        self.address = capi.current_thread_state()
+        self.words = capi.words(self.address, THREAD_STATE_SIZE // capi.WORD)
+        self.ints = self.words.cast("B").cast("i")
+        # Its one item records whether the thread is inside a section or a hook.
+        self.section = self.ints[TRACING : TRACING + 1]
+        self._local = self.words[_LOCAL_KEY:] if _LOCAL_KEY else [0, 0]
+        # Each of these is true while its field is set, and testing one costs no call.
+        profile: object = self._flag(PROFILE_FUNCTION)
+        trace: object = self._flag(TRACE_FUNCTION)
+        if ctypes.sizeof(ctypes.c_longdouble) == 2 * capi.WORD:  # One test covers both.
+            at = self.address + THREAD_STATE.profile_function
+            profile, trace = ctypes.c_longdouble.from_address(at), False
+        self._hooked = profile, trace, self._flag(_GENERATOR_HOOKS)
+        local = _LOCAL_KEY and self._flag(_LOCAL_KEY + 1)
+        self.in_use = (*self._hooked, self._flag(_DICTIONARY), local)
+        # On 3.11 the tripwire is a trace function, which stands in for the user's own.
+        self.tripwire = -1
+        self.displaced = 0
+
+    def _flag(self, index: int) -> object:
+        return ctypes.c_void_p.from_address(self.address + index * capi.WORD)
+
+    def is_current(self) -> bool:
+        """It is not while the thread runs a subinterpreter."""
+        return capi.current_thread_state() == self.address
+
+    @atomic_step
+    def _swap_data(self, new: _Data) -> _Data:
+        # There is no call or loop here, where a finalizer could find a key without its sentinel.
+        words, local = self.words, self._local
+        old = words[_DICTIONARY], local[0], local[1]
+        words[_DICTIONARY], local[0], local[1] = new
+        return old
+
+    def take(self) -> Saved:
+        """Blank the state and return what it held. Each result must be `put` exactly once."""
+        hooks = self._take_hooks() if any(self._hooked) else None
+        return self._swap_data(_BLANK), hooks
+
+    def put(self, saved: Saved) -> None:
+        data, hooks = saved
+        if (strays := self._swap_data(data)) != _BLANK:
+            _release(strays)
+        if hooks is not None:
+            self._put_hooks(hooks)
+
+    def _take_hooks(self) -> _Hooks:
+        loop = task = None
+        asyncio = sys.modules.get("_asyncio")
+        if asyncio is not None and (loop := asyncio._get_running_loop()) is not None:
+            if sys.version_info >= (3, 14):
+                task = asyncio._swap_current_task(loop, None)
+            asyncio._set_running_loop(None)
+        words = self.words
+        pointers = []
+        for index in _HOOKS:
+            word, words[index] = words[index], 0
+            pointers.append(self.displaced if word == self.tripwire else word)
+        if THREAD_STATE.cframe is not None:  # This clears 3.11's flag that some hook is set.
+            capi.enter_tracing(self.address)
+            capi.leave_tracing(self.address)
+        return _Hooks(pointers, loop, task)
+
+    def _put_hooks(self, hooks: _Hooks) -> None:
+        if hooks.loop is not None:
+            asyncio = sys.modules["_asyncio"]
+            asyncio._set_running_loop(hooks.loop)
+            if hooks.task is not None:
+                asyncio._swap_current_task(hooks.loop, hooks.task)
+        # Each object goes back before its function.
+        for index, word in reversed(list(zip(_HOOKS, hooks.pointers, strict=True))):
+            self.words[index] = word
+
+    def clear_hooks(self) -> None:
+        if any(self._hooked):
+            _settrace(None)
+            _setprofile(None)
+            _set_asyncgen_hooks(None, None)
+
+    @atomic_step
+    def clear_data(self) -> None:
+        """Release an ending thread's locals. It runs their finalizers, so call it in no section."""
+        while (data := self._swap_data(_BLANK)) != _BLANK:
+            _release(data)
+
+
+@atomic_step
+def _release(pointers: _Data) -> None:
+    for pointer in filter(None, reversed(pointers)):
+        capi.decref(pointer)
+
+
+def _check_layout() -> None:
+    """Compare the table with what CPython's own functions say, before anything is written."""
+    address = capi.current_thread_state()
+    words = capi.words(address, THREAD_STATE_SIZE // capi.WORD)
+    ints = words.cast("B").cast("i")
+    dictionary = capi.function("PyThreadState_GetDict", ctypes.c_void_p)()
+    before = ints[TRACING]
+    capi.enter_tracing(address)
+    during = ints[TRACING]
+    capi.leave_tracing(address)
+    limit = ints[THREAD_STATE.recursion_remaining // 4 + 1]
+    if (limit, during, words[_DICTIONARY]) != (sys.getrecursionlimit(), before + 1, dictionary):
+        raise ImportError("this Python's thread state is not laid out as vthreads expects.")
+
+
+_check_layout()

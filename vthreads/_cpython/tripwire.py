@@ -1,0 +1,211 @@
+"""A tripwire: a one-shot call on another OS thread, made where the GIL could switch threads.
+
+Those places are backward jumps and function entries, outside atomic sections. A tripwire costs
+nothing until it is armed. `on_trip(frame)` runs on the watched thread, and is called again at each
+such place until it disarms. It may switch greenlets once it has. It returns an exception to raise
+in the tripped code, or None.
+"""
+
+import contextlib
+import ctypes
+import sys
+from collections.abc import Callable
+from opcode import opmap
+from types import CodeType, FrameType
+
+from vthreads._config import PACKAGE
+from vthreads._cpython import capi
+from vthreads._cpython.async_exceptions import Error
+from vthreads._cpython.interpreter import world_stopped
+from vthreads._cpython.layout import THREAD_STATE
+from vthreads._cpython.patching import original
+from vthreads._cpython.sections import get_ident, is_marked
+from vthreads._cpython.thread_state import PROFILE_FUNCTION, TRACE_FUNCTION, MovableState
+
+OnTrip = Callable[[FrameType], Error | None]
+Guard = contextlib.AbstractContextManager[None]
+
+_get_frame = capi.function("PyThreadState_GetFrame", ctypes.c_void_p, ctypes.c_void_p)
+_getframe = original(sys._getframe)
+_SWITCH_POINTS = {code for name, code in opmap.items() if name == "RESUME" or "BACKWARD" in name}
+_RECURSION_REMAINING = THREAD_STATE.recursion_remaining // 4
+
+
+class _Wire:
+    """It is made on the thread to watch, which calls `close` before it ends."""
+
+    def __init__(self, state: MovableState, on_trip: OnTrip, mutex: Guard) -> None:
+        self._state = state
+        self._on_trip = on_trip
+        self._ident = get_ident()
+        self._mutex = mutex  # It guards `_open`, and so the thread state's memory.
+        self._open = True
+
+    def frame(self) -> FrameType | None:
+        """The watched thread's innermost frame. Call it with the world stopped."""
+        if not self._open or not (address := _get_frame(self._state.address)):
+            return None
+        frame: FrameType = capi.object_at(address)
+        capi.decref(address)
+        return frame
+
+    def call_in_progress(self) -> tuple[CodeType, int] | None:
+        """The instruction that the thread is at, unless it can only be waiting for its turn."""
+        with self._mutex, world_stopped():
+            frame = self.frame()
+            place = frame and (frame.f_code, frame.f_lasti)
+        return None if not place or place[0].co_code[place[1]] in _SWITCH_POINTS else place
+
+    def stack(self, limit: int) -> list[tuple[CodeType, int]]:
+        """The watched thread's code and line numbers, innermost first."""
+        found: list[tuple[CodeType, int]] = []
+        with self._mutex, world_stopped():
+            frame = self.frame()
+            while frame is not None and len(found) < limit:
+                found.append((frame.f_code, frame.f_lineno or 0))
+                frame = frame.f_back
+        return found
+
+    def disarm(self) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        with self._mutex:
+            self.disarm()
+            self._open = False
+
+
+_armed: dict[int, "Tripwire"] = {}  # This is by OS thread, from 3.12.
+after_fork = _armed.clear
+
+if sys.version_info >= (3, 12):
+    _monitoring = sys.monitoring
+    _EVENTS = _monitoring.events.JUMP | _monitoring.events.PY_START
+    _tools: list[int] = []
+
+    def _on_event(code: CodeType, source: int, target: int = 0) -> None:
+        """A function has begun, or has jumped from `source` to `target`."""
+        error = None
+        # A thread at its recursion limit is left alone, since it has not called us.
+        with contextlib.suppress(RecursionError):
+            if target <= source and (wire := _armed.get(get_ident())) is not None:
+                error = wire._on_trip(_getframe(1))
+        if error is not None:
+            raise error
+
+    def _claim_tool() -> None:
+        """Take an id that debuggers, coverage and profilers do not reserve."""
+        for tool in (4, 3, 5):
+            with contextlib.suppress(ValueError):  # It is taken, perhaps by another carrier.
+                _monitoring.use_tool_id(tool, "vthreads")
+            if _monitoring.get_tool(tool) == "vthreads":
+                _monitoring.register_callback(tool, _monitoring.events.JUMP, _on_event)
+                _monitoring.register_callback(tool, _monitoring.events.PY_START, _on_event)
+                _tools.append(tool)
+                return
+
+    def _is_worth_wiring(code: CodeType) -> bool:
+        """The runtime's own code is brief, and is mostly run inside sections."""
+        return not is_marked(code) and not code.co_filename.startswith(PACKAGE)
+
+    class Tripwire(_Wire):
+        """It sets `sys.monitoring` events on the code that the thread is running."""
+
+        def __init__(self, state: MovableState, on_trip: OnTrip, mutex: Guard) -> None:
+            super().__init__(state, on_trip, mutex)
+            self._wired: list[CodeType] = []
+            if not _tools:
+                _claim_tool()
+
+        def arm(self, tries: int) -> None:
+            """A short callee may return before it jumps, so each try wires more of its callers."""
+            with self._mutex:
+                _armed[self._ident] = self
+                stack = [code for code, _ in self.stack(24) if _is_worth_wiring(code)]
+                for code in stack[: 2 * tries] if _tools else ():
+                    _monitoring.set_local_events(_tools[0], code, _EVENTS)
+                    if code not in self._wired:
+                        self._wired.append(code)
+
+        def disarm(self) -> None:
+            with self._mutex:
+                _armed.pop(self._ident, None)
+                while self._wired:
+                    code = self._wired.pop()
+                    if not any(code in other._wired for other in list(_armed.values())):
+                        _monitoring.set_local_events(_tools[0], code, 0)
+
+else:
+    _POINTER = ctypes.c_void_p
+    _TraceFunction = ctypes.PYFUNCTYPE(
+        ctypes.c_int, _POINTER, ctypes.py_object, ctypes.c_int, _POINTER
+    )
+    _CALL, _LINE = 0, 2
+    _LEAST_ROOM = 20  # An error cannot travel out of a ctypes callback, so none may arise in it.
+    _MOST_EVENTS = 300  # Tracing is slow, so it gives up until the monitor arms it again.
+
+    class _AsyncExceptions:
+        """Unlike a call, an assignment is not followed by the check that raises the exception."""
+
+        __setitem__ = staticmethod(
+            capi.function(
+                "PyThreadState_SetAsyncExc", ctypes.c_int, ctypes.c_ulong, ctypes.py_object
+            )
+        )
+
+    class Tripwire(_Wire):
+        """It stands in for the thread's C trace function, and passes each event on to that."""
+
+        def __init__(self, state: MovableState, on_trip: OnTrip, mutex: Guard) -> None:
+            super().__init__(state, on_trip, mutex)
+            self._callback = _TraceFunction(self._on_event)
+            state.tripwire = capi.address_of(self._callback)
+            cframe = state.address + (THREAD_STATE.cframe or 0)
+            self._use_tracing = ctypes.POINTER(ctypes.c_uint8).from_address(cframe)
+            self._lines: dict[int, int] = {}  # This is the last instruction seen, by frame.
+            self._events = 0
+
+        # Neither method makes a call between reading and writing, so the GIL cannot move there.
+
+        def arm(self, tries: int) -> None:
+            state = self._state
+            if self._open and state.ints[_RECURSION_REMAINING] > _LEAST_ROOM:
+                if state.words[TRACE_FUNCTION] != state.tripwire:
+                    state.displaced = state.words[TRACE_FUNCTION]
+                    state.words[TRACE_FUNCTION] = state.tripwire
+                    self._lines, self._events = {}, 0
+                if not state.section[0]:
+                    self._use_tracing[0] = 255
+
+        def disarm(self) -> None:
+            state = self._state
+            if self._open and state.words[TRACE_FUNCTION] == state.tripwire:
+                state.words[TRACE_FUNCTION] = state.displaced
+                if not state.displaced and not state.words[PROFILE_FUNCTION]:
+                    self._use_tracing[0] = 0
+
+        def _on_event(self, hook: int, frame: FrameType, event: int, argument: int) -> int:
+            state = self._state
+            error: Error | None = None
+            if state.displaced:
+                try:
+                    _TraceFunction(state.displaced)(hook, frame, event, argument)
+                except BaseException as raised:  # The user's hook has raised.
+                    error = raised
+            self._events += 1
+            if self._events > _MOST_EVENTS or state.ints[_RECURSION_REMAINING] < _LEAST_ROOM // 2:
+                self.disarm()
+            elif event in (_CALL, _LINE) and error is None:
+                jumped_back = frame.f_lasti <= self._lines.get(id(frame), -1)
+                self._lines[id(frame)] = frame.f_lasti
+                if (event == _CALL or jumped_back) and not is_marked(frame.f_code):
+                    error = self._on_trip(frame)
+            if error is not None:
+                _AsyncExceptions()[self._ident] = _raiser(error)
+            return 0
+
+    def _raiser(error: Error) -> type:
+        """CPython takes only a class there, and raises whatever calling that class gives."""
+        if isinstance(error, type):
+            return error
+        return type("Raiser", (BaseException,), {"__new__": lambda cls: error})

@@ -1,0 +1,69 @@
+"""A twin: a socket object that borrows another's descriptor and never waits.
+
+A socket with a timeout waits inside C whatever flags it is given, and changing its timeout for
+one call would show in other threads. A twin has a timeout of 0 of its own. Pointing it at a
+descriptor is one store, and making one takes no descriptor, so it works when none is left.
+"""
+
+import _socket
+import functools
+
+from vthreads._cpython import capi
+
+_close = _socket.socket.close
+_SIZE = _socket.socket.__basicsize__ - capi.HEADER
+
+
+@functools.cache
+def _blank() -> bytes:
+    """The fields of a closed socket whose timeout is 0."""
+    model = _socket.socket(_socket.AF_UNIX)
+    model.setblocking(False)
+    _close(model)
+    return bytes(capi.memory(id(model) + capi.HEADER, _SIZE))
+
+
+# `socket.socket` makes an enum of each, and a subclass may use the names for something else.
+family_of, type_of, _protocol_of = (
+    vars(_socket.socket)[name].__get__ for name in ("family", "type", "proto")
+)
+
+
+class Twin(_socket.socket):
+    """Put the descriptor in `fields[0]`, then call `_socket.socket`'s original methods on it."""
+
+    __slots__ = ("fields",)
+
+    def __init__(self) -> None:
+        memory = capi.memory(id(self) + capi.HEADER, _SIZE)
+        memory[:] = _blank()
+        self.fields = memory.cast("i")
+
+    def mirror(self, sock: _socket.socket, fd: int) -> "Twin":
+        """For calls that take or give an address, which need more than the descriptor."""
+        fields = self.fields
+        fields[0], fields[1], fields[2] = fd, family_of(sock), type_of(sock)
+        fields[3] = _protocol_of(sock)
+        return self
+
+    def __del__(self) -> None:
+        """The descriptor is borrowed, so nothing is closed."""
+
+
+_spares: list[Twin] = []
+give_back = _spares.append
+
+
+def prepare() -> None:
+    """Make the first twin, which needs a descriptor for a moment, while one can be had."""
+    _spares.append(Twin())
+
+
+def borrow(fd: int) -> Twin:
+    """A twin of `fd` that is the caller's alone, even if a hook or finalizer switches threads."""
+    try:
+        twin = _spares.pop()
+    except IndexError:
+        twin = Twin()
+    twin.fields[0] = fd
+    return twin

@@ -1,0 +1,138 @@
+"""A guard on each C buffered stream, so that threads take turns in it.
+
+A buffered stream holds a C lock while it calls its raw stream, and a thread may be switched out in
+there. Another thread on that carrier would then be refused as reentrant, and one on another carrier
+would block it. So a virtual lock comes first. It is reentrant, so C still reports true reentry.
+
+A text stream holds no lock, and reaches the raw stream only through its buffer.
+
+The guard costs ten times as much as reading a line. So a reader of a regular file, once it has
+given some lines and never been contended, changes to a subclass that reads lines unguarded. That is
+safe while no thread is switched out inside it, and `may_park` changes it back before one can be.
+"""
+
+import sys
+import weakref
+from collections.abc import Callable
+from io import BufferedReader, FileIO
+from stat import S_ISREG
+from typing import Any, TypeVar
+
+from vthreads._core import Pinned, TaskState, atomic, current_host, lifecycle, runtime
+from vthreads._cpython import retype
+from vthreads._os.unpatched import os
+from vthreads._sync.lock import ReentrantLock
+
+T = TypeVar("T")
+
+GUARD = "_vthreads_guard"  # This attribute of a buffered stream holds its guard.
+# These are attributes of a raw file: a weak reference to its reader, if that has been unguarded,
+# and the ident of the thread that opened it.
+READER, OPENER = "_vthreads_reader", "_vthreads_opener"
+_ENOUGH_LINES = 16
+_LAST_WRITE = 0.5  # At exit, a write in progress gets this many seconds to finish.
+_readline, _next = BufferedReader.readline, BufferedReader.__next__
+_iteration = retype.iteration_of(BufferedReader)
+_unguarded: type = BufferedReader
+
+
+class Guard(ReentrantLock):
+    __slots__ = ("lines",)
+
+    lines: int  # It counts the lines read, once there are any.
+
+    @atomic
+    def _acquire_slowly(self, deadline: float | None) -> bool:
+        holder = self._holder()
+        if holder is not None and holder.state is TaskState.LEFT_BEHIND:
+            self._at_fork_reinit()
+        return super()._acquire_slowly(deadline)
+
+
+def _new_guard(stream: object) -> Guard:
+    guard: Guard = stream.__dict__.setdefault(GUARD, Guard())
+    return guard
+
+
+def guarded(method: Callable[..., T]) -> Callable[..., T]:
+    def call(stream: Any, /, *args: object) -> T:
+        with stream._vthreads_guard or _new_guard(stream):
+            if not args:  # A call without a star is faster.
+                return method(stream)
+            return method(stream, args[0]) if len(args) == 1 else method(stream, *args)
+
+    return call
+
+
+def guarded_lines(method: Callable[..., T]) -> Callable[..., T]:
+    def call(stream: Any, /, *args: object) -> T:
+        guard = stream._vthreads_guard or _new_guard(stream)
+        with guard:
+            line = method(stream, *args) if args else method(stream)
+            guard.lines = lines = getattr(guard, "lines", 0) + 1
+            if lines == _ENOUGH_LINES:
+                _drop_guard(stream, guard)
+            return line
+
+    return call
+
+
+def allow_unguarded_lines() -> None:
+    """Call this after patching `BufferedReader`."""
+    global _unguarded
+    namespace = {
+        "__slots__": (),
+        "__module__": BufferedReader.__module__,
+        "__class__": BufferedReader,
+        "readline": retype.direct_method(_readline, BufferedReader.readline),
+        "__next__": retype.direct_method(_next, BufferedReader.__next__),
+    }
+    _unguarded = type("BufferedReader", (BufferedReader,), namespace)
+    retype.set_iteration(_unguarded, _iteration)
+
+
+@atomic
+def _drop_guard(stream: BufferedReader, guard: Guard) -> None:
+    if type(stream) is not BufferedReader or guard._waiters is not None or guard._depth:
+        return
+    raw = stream.raw
+    if type(raw) is not FileIO or {"readinto", "readall"} & vars(raw).keys():
+        return
+    # C loses lines when OS threads read them at once, so a file that was handed out stays guarded.
+    host = current_host()
+    handed_out = getattr(raw, OPENER, host.task.ident) != host.task.ident
+    if handed_out and runtime.carriers() != [host]:
+        return
+    if raw.closed or not S_ISREG(os.fstat(raw.fileno()).st_mode):
+        return
+    if vars(raw).setdefault(READER, weakref.ref(stream))() is stream:
+        retype.set_type(stream, _unguarded)
+
+
+def may_park(reader: "weakref.ref[Any]", fn: Callable[..., T], *args: object) -> T:
+    """Make a call for the raw file of `reader`, which may be in an unguarded call of its own."""
+    stream = reader()
+    if stream is None:
+        return fn(*args)
+    guard: Guard = stream._vthreads_guard
+    if not guard.acquire(False):
+        with Pinned():  # The guard's holder is waiting for the C lock, which we hold.
+            return fn(*args)
+    try:
+        guard.lines = 0
+        if type(stream) is _unguarded:
+            retype.set_type(stream, BufferedReader)
+        return fn(*args)
+    finally:
+        guard.release()
+
+
+def _quieten_standard_streams() -> None:
+    """At exit: let a write in progress finish, and keep other threads out from then on."""
+    for stream in (sys.stdout, sys.stderr):
+        buffer = getattr(stream, "buffer", None)
+        if hasattr(buffer, GUARD):
+            _new_guard(buffer).acquire(timeout=_LAST_WRITE)
+
+
+lifecycle.last_step.add(lifecycle.Stage.IO, _quieten_standard_streams)

@@ -1,0 +1,277 @@
+"""Reading and writing a descriptor of any kind, without changing its blocking mode.
+
+- Data in the page cache is read on the carrier. Only a read that needs the disk is compensated.
+- A write to a file goes to the page cache, so it stays on the carrier unless the device is slow.
+  So does a read where the system cannot say what is cached.
+- Pipes, sockets and terminals park.
+
+A descriptor's kind is looked up afresh each time it matters, because `dup2` can change it.
+"""
+
+import errno
+import select
+import termios
+from collections.abc import Callable, Sequence
+from io import BytesIO
+from stat import S_ISBLK, S_ISCHR, S_ISREG
+from typing import Any, TypeVar
+
+from vthreads import _core
+from vthreads._core import (
+    Duplicate,
+    Shield,
+    blocking,
+    blocking_unbounded,
+    current_host,
+    lifecycle,
+    wait_fd,
+)
+from vthreads._cpython.buffers import blank_bytes
+from vthreads._io.files.pace import transfers
+from vthreads._io.readiness import is_ready
+from vthreads._os import nowait
+from vthreads._os.nowait import NOWAIT, UNSUPPORTED
+from vthreads._os.poller import READ, WRITE
+from vthreads._os.unpatched import os
+from vthreads._sync.lock import Lock
+from vthreads._sync.waits import poll_until
+
+T = TypeVar("T")
+_readv, _writev, _preadv = os.readv, os.writev, os.preadv
+_TERMINAL_ROOM = 256  # what a terminal that polls writable is sure to take
+HUGE = 1 << 24  # even from the cache, this much is a whole time slice's work
+_MEMORY_DEVICES = 1  # Linux's major number for /dev/zero and its kin
+
+# Where a file must be asked before it is used, two threads must not both hear yes.
+_turns = [Lock() for _ in range(16)]
+# A write that goes in pieces keeps others out until it ends, as the kernel's would.
+_writers: dict[int, Lock] = {}
+compensated: list[int] = []  # the descriptor of each disk call that is on a compensating carrier
+
+
+def on_disk(fd: int, fn: Callable[..., T], *args: Any) -> T:
+    """Make a call on `fd` on a compensating carrier. Closing `fd` waits for it."""
+    compensated.append(fd)
+    try:
+        return blocking(fn, *args)
+    finally:
+        compensated.remove(fd)
+
+
+def paced(fd: int, size: int, fn: Callable[..., Any], *args: Any) -> Any:
+    """Move `size` bytes of a file: in place, unless they are very many or the device is slow."""
+    if size >= HUGE:
+        return on_disk(fd, fn, *args)
+    if transfers.owed and current_host().is_carrier:
+        transfers.pay()
+        return on_disk(fd, transfers.timed, fn, *args)
+    return transfers.in_place(fn, *args)
+
+
+def before_close(fd: int) -> None:
+    _writers.pop(fd, None)
+    if fd in compensated:
+        with Shield():
+            poll_until(lambda: fd not in compensated, "close")
+    _core.before_close(fd)
+
+
+def _after_fork() -> None:
+    compensated.clear()
+    _writers.clear()
+    for turn in _turns:
+        turn._at_fork_reinit()
+
+
+lifecycle.reset_in_child.add(lifecycle.Stage.IO, _after_fork)
+
+
+def _after(buffers: Sequence[Any], count: int) -> list[memoryview]:
+    """What is left of `buffers` beyond their first `count` bytes."""
+    rest = []
+    for buffer in buffers:
+        view = memoryview(buffer)
+        if count < view.nbytes:
+            rest.append(view.cast("B")[count:])
+        count = max(count - view.nbytes, 0)
+    return rest
+
+
+def _read_plainly(fd: int, buffers: Sequence[Any], offset: int) -> int:
+    count: int = _readv(fd, buffers) if offset < 0 else _preadv(fd, buffers, offset)
+    return count
+
+
+def _wait(fd: int, events: int, duplicates: list[Duplicate]) -> int:
+    """Return the descriptor to go on with. The caller clears `duplicates` when it ends."""
+    outcome = wait_fd(fd, events, None, fd)
+    if isinstance(outcome, Duplicate):
+        duplicates.append(outcome)
+        return outcome.fd
+    return fd
+
+
+def read_into(fd: int, buffers: Sequence[Any], size: int, offset: int = -1) -> int:
+    """Read as `readv` does, or as `preadv` does at `offset`. `size` is the buffers' total."""
+    if size >= HUGE and S_ISREG(os.fstat(fd).st_mode):
+        return on_disk(fd, _read_plainly, fd, buffers, offset)
+    count = _read_unless_empty(fd, buffers, size, offset)
+    if count is None:
+        duplicates: list[Duplicate] = []
+        try:
+            while count is None:
+                fd = _wait(fd, READ, duplicates)
+                count = _read_unless_empty(fd, buffers, size, offset)
+        finally:
+            duplicates.clear()
+    return count
+
+
+def _read_unless_empty(fd: int, buffers: Sequence[Any], size: int, offset: int) -> int | None:
+    """None if a stream has nothing to read yet."""
+    supported = True
+    try:
+        count = nowait.preadv(fd, buffers, offset, NOWAIT)
+    except BlockingIOError:
+        count = -1
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+        count, supported = -1, False
+    if count == size:
+        return count
+    status = os.fstat(fd)
+    mode = status.st_mode
+    in_memory = supported and S_ISCHR(mode) and os.major(status.st_rdev) == _MEMORY_DEVICES
+    if S_ISREG(mode) or S_ISBLK(mode) or in_memory:
+        if count >= 0:  # This is the end of the file, or only of its cached part.
+            offset = offset if offset < 0 else offset + count
+            return count if _ends_at(fd, status, offset) else _read_rest(fd, buffers, count, offset)
+        if supported:
+            return on_disk(fd, _read_plainly, fd, buffers, offset)
+        return int(paced(fd, size, _read_plainly, fd, buffers, offset))
+    if count >= 0:
+        return count
+    if offset >= 0 or not os.get_blocking(fd):
+        return _read_plainly(fd, buffers, offset)
+    if not supported:
+        with _turns[status.st_ino % len(_turns)]:
+            if is_ready(fd, READ):
+                return _read_plainly(fd, buffers, offset)
+        if _has_own_timeout(fd):
+            return blocking_unbounded(_read_plainly, fd, buffers, offset)
+    return None
+
+
+def _ends_at(fd: int, status: os.stat_result, offset: int) -> bool:
+    """Whether a short read has met the end of its file.
+
+    A read that gives nothing is no proof: on Linux 5.9 and 5.10 it may only have missed the cache.
+    """
+    try:
+        position = os.lseek(fd, 0, os.SEEK_CUR) if offset < 0 else offset
+        if S_ISBLK(status.st_mode) or position < status.st_size:
+            return False
+        # The kernel's own files and devices have data beyond their size.
+        return bool(status.st_size) or not nowait.preadv(fd, [bytearray(1)], position, NOWAIT)
+    except OSError as error:
+        return error.errno == errno.ESPIPE
+
+
+def is_at_end(fd: int) -> bool:
+    return _ends_at(fd, os.fstat(fd), -1)
+
+
+def _read_rest(fd: int, buffers: Sequence[Any], count: int, offset: int) -> int:
+    rest = _after(buffers, count)
+    try:
+        return count + on_disk(fd, _read_plainly, fd, rest, offset)
+    finally:
+        for view in rest:  # so that the caller can resize its buffer at once
+            view.release()
+
+
+def _has_own_timeout(fd: int) -> bool:
+    """Whether this is a terminal whose reads return even if nothing is typed."""
+    return os.isatty(fd) and termios.tcgetattr(fd)[6][termios.VMIN] == 0
+
+
+def read(fd: int, size: int, offset: int = -1) -> bytes:
+    if size <= nowait.COPIED:
+        buffer = bytearray(size)
+        count = read_into(fd, (buffer,), size, offset)
+        return bytes(buffer if count == size else buffer[:count])
+    store = BytesIO(blank_bytes(size))  # which lends and returns its bytes without a copy
+    with store.getbuffer() as view:
+        count = read_into(fd, (view,), size, offset)
+    store.truncate(count)
+    return store.getvalue()
+
+
+def write(
+    fd: int, buffers: Sequence[Any], size: int, plainly: Callable[..., Any], *args: Any
+) -> Any:
+    """Write `buffers`, which `plainly(*args)` does too if no reader has to be waited for."""
+    mode = os.fstat(fd).st_mode
+    if S_ISREG(mode) or S_ISBLK(mode) or (S_ISCHR(mode) and not os.isatty(fd)):
+        return paced(fd, size, plainly, *args)
+    if not os.get_blocking(fd):
+        return plainly(*args)
+    try:
+        return _write_all(fd, buffers, size, _write_without_waiting)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+    turn = _writers.get(fd) or _writers.setdefault(fd, Lock())
+    if turn.acquire(False):
+        try:
+            return _write_all(fd, buffers, size, _write_piece)
+        finally:
+            turn.release()
+    own = os.dup(fd)  # `fd` may be closed meanwhile
+    try:
+        with turn:
+            return _write_all(own, buffers, size, _write_piece)
+    finally:
+        os.close(own)
+
+
+def _write_all(fd: int, buffers: Sequence[Any], size: int, write_some: Callable[..., int]) -> int:
+    """Write everything, as a blocking `writev` does. An error after a part just ends it."""
+    duplicates: list[Duplicate] = []
+    written = 0
+    try:
+        while True:
+            try:
+                count = write_some(fd, buffers)
+            except BlockingIOError:
+                fd = _wait(fd, WRITE, duplicates)
+                continue
+            except OSError:
+                if written:
+                    return written
+                raise
+            written += count
+            if written >= size:
+                return written
+            buffers = _after(buffers, count)
+    finally:
+        duplicates.clear()
+
+
+def _write_without_waiting(fd: int, buffers: Sequence[Any]) -> int:
+    return nowait.pwritev(fd, buffers, -1, NOWAIT)
+
+
+def _write_piece(fd: int, buffers: Sequence[Any]) -> int:
+    """Write as much as is sure to fit in a FIFO or terminal that has any room."""
+    room = _TERMINAL_ROOM if os.isatty(fd) else select.PIPE_BUF
+    piece = []
+    for view in _after(buffers, 0):
+        piece.append(view[:room])
+        room -= len(piece[-1])
+    with _turns[os.fstat(fd).st_ino % len(_turns)]:
+        if not is_ready(fd, WRITE):
+            raise BlockingIOError
+        count: int = _writev(fd, piece)
+        return count

@@ -1,0 +1,58 @@
+"""Locks that the kernel keeps on files.
+
+A free one is taken in place. For a held one a compensating carrier queues in the kernel, which
+keeps fairness between processes and deadlock detection. Such a wait cannot be abandoned, so a
+thread that has a timeout or can be cancelled polls instead.
+"""
+
+import errno
+import fcntl
+from collections.abc import Callable
+from typing import Any
+
+from vthreads._core import blocking_unbounded, current_host
+from vthreads._io.calls import Call, Policy
+from vthreads._os.unpatched import os
+from vthreads._sync.waits import poll_until
+
+_HELD = (errno.EAGAIN, errno.EACCES)
+
+
+def _file_lock(without_waiting: Callable[[int], int | None]) -> Policy:
+    """`without_waiting(command)` gives the same command but for the wait, if it has one."""
+
+    def policy(original: Call) -> Call:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            host = current_host()
+            if not host.cooperative or kwargs or len(args) < 2 or not isinstance(args[1], int):
+                return original(*args, **kwargs)
+            command = without_waiting(args[1])
+            if command is None:
+                return original(*args)
+
+            def attempt() -> list[Any]:
+                try:
+                    return [original(args[0], command, *args[2:])]
+                except OSError as error:
+                    if error.errno not in _HELD:
+                        raise
+                    return []
+
+            taken = poll_until(attempt, "a file lock") if host.task.has_alarms else attempt()
+            return taken[0] if taken else blocking_unbounded(original, *args)
+
+        return call
+
+    return policy
+
+
+_FCNTL_COMMANDS = {
+    getattr(fcntl, name + "W"): getattr(fcntl, name)
+    for name in ("F_SETLK", "F_OFD_SETLK")
+    if hasattr(fcntl, name)
+}
+by_flags = _file_lock(
+    lambda flags: flags | fcntl.LOCK_NB if flags in (fcntl.LOCK_SH, fcntl.LOCK_EX) else None
+)
+by_fcntl_command = _file_lock(_FCNTL_COMMANDS.get)
+by_lockf_command = _file_lock({os.F_LOCK: os.F_TLOCK}.get)

@@ -1,0 +1,142 @@
+"""The calls of `os` that read, write, open and close.
+
+Arguments that are out of the ordinary go to the original, which raises what it always did.
+"""
+
+from collections.abc import Callable
+from stat import S_ISFIFO
+from typing import Any
+
+from vthreads._core import blocking_unbounded, current_host
+from vthreads._io.files import descriptors, pace
+from vthreads._io.files.descriptors import read_into
+from vthreads._io.net import connections
+from vthreads._os.unpatched import os
+
+_open, _pread, _readv = os.open, os.pread, os.readv
+_preadv, _writev, _dup2 = os.preadv, os.writev, os.dup2
+_sendfile = os.sendfile
+_paced_stat, _paced_open = pace.metadata.wrap(os.stat), pace.metadata.wrap(_open)
+LARGEST_READ = 0x7FFF_F000  # the kernel's
+
+
+def size_of(buffers: Any, *, writable: bool) -> int:
+    """The total size of a valid list of buffers, else 0."""
+    try:
+        views = [memoryview(buffer) for buffer in buffers] if type(buffers) in (list, tuple) else []
+    except (TypeError, ValueError):
+        return 0
+    valid = all(view.c_contiguous and not (writable and view.readonly) for view in views)
+    return sum(view.nbytes for view in views) if valid else 0
+
+
+def ordinary(*numbers: object) -> bool:
+    return all(type(number) is int and 0 <= number < 1 << 62 for number in numbers)
+
+
+def _is_fd(fd: object) -> bool:
+    return type(fd) is int and 0 <= fd < 1 << 31
+
+
+def status_of(path: Any, dir_fd: int | None = None) -> os.stat_result | None:
+    """None if there is no such file, or `path` is no path: opening it will say so."""
+    try:
+        return None if isinstance(path, int) else _paced_stat(path, dir_fd=dir_fd)
+    except (OSError, TypeError, ValueError, OverflowError):
+        return None
+
+
+def before_close(fd: object) -> None:
+    if type(fd) is int:
+        connections.private_listeners.pop(fd, None)
+        descriptors.before_close(fd)
+
+
+def read(fd: int, size: int, /) -> Any:
+    host = current_host()
+    if host.cooperative and _is_fd(fd) and ordinary(size) and size:
+        return descriptors.read(fd, min(size, LARGEST_READ))
+    return os.read(fd, size)
+
+
+def pread(fd: int, size: int, offset: int, /) -> Any:
+    host = current_host()
+    if host.is_carrier and _is_fd(fd) and ordinary(size, offset) and size:
+        return descriptors.read(fd, min(size, LARGEST_READ), offset)
+    return _pread(fd, size, offset)
+
+
+def readv(fd: int, buffers: Any, /) -> Any:
+    host = current_host()
+    if host.cooperative and _is_fd(fd) and (size := size_of(buffers, writable=True)):
+        return read_into(fd, buffers, size)
+    return _readv(fd, buffers)
+
+
+def readinto(original: Callable[..., Any]) -> Callable[..., Any]:
+    def call(fd: int, buffer: Any, /) -> Any:
+        return readv(fd, [buffer]) if size_of([buffer], writable=True) else original(fd, buffer)
+
+    return call
+
+
+def preadv(fd: int, buffers: Any, offset: int, flags: int = 0, /) -> Any:
+    host = current_host()
+    plain = host.is_carrier and flags == 0 and _is_fd(fd) and ordinary(offset)
+    if plain and (size := size_of(buffers, writable=True)):
+        return read_into(fd, buffers, size, offset)
+    return _preadv(fd, buffers, offset, flags)
+
+
+def write(fd: int, data: Any, /) -> Any:
+    host = current_host()
+    if host.cooperative and _is_fd(fd) and (size := size_of([data], writable=False)):
+        return descriptors.write(fd, [data], size, os.write, fd, data)
+    return os.write(fd, data)
+
+
+def writev(fd: int, buffers: Any, /) -> Any:
+    host = current_host()
+    if host.cooperative and _is_fd(fd) and (size := size_of(buffers, writable=False)):
+        return descriptors.write(fd, buffers, size, _writev, fd, buffers)
+    return _writev(fd, buffers)
+
+
+def write_at(original: Callable[..., Any]) -> Callable[..., Any]:
+    def call(fd: int, data: Any, /, *args: Any) -> Any:
+        size = size_of(data if type(data) in (list, tuple) else [data], writable=False)
+        return descriptors.paced(fd if _is_fd(fd) else -1, size, original, fd, data, *args)
+
+    return call
+
+
+def open_(path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> Any:
+    if not current_host().is_carrier:
+        return _open(path, flags, mode, dir_fd=dir_fd)
+    if isinstance(flags, int) and not flags & (os.O_NONBLOCK | os.O_DIRECTORY | os.O_EXCL):
+        status = status_of(path, dir_fd)
+        if status is not None and S_ISFIFO(status.st_mode):
+            return blocking_unbounded(_open, path, flags, mode, dir_fd=dir_fd)
+    return _paced_open(path, flags, mode, dir_fd=dir_fd)
+
+
+def close(fd: int) -> None:
+    before_close(fd)
+    os.close(fd)
+
+
+def dup2(fd: int, fd2: int, inheritable: bool = True) -> Any:
+    if fd != fd2:
+        before_close(fd2)
+    return _dup2(fd, fd2, inheritable)
+
+
+def sync(original: Callable[..., Any]) -> Callable[..., Any]:
+    def call(fd: Any) -> Any:
+        return descriptors.on_disk(fd if type(fd) is int else -1, original, fd)
+
+    return call
+
+
+def sendfile(*args: Any, **kwargs: Any) -> Any:
+    return blocking_unbounded(_sendfile, *args, **kwargs)

@@ -1,0 +1,75 @@
+"""Calls that are nearly always quick: they run in place, and are compensated while they are slow.
+
+Compensating costs as much as thirty `stat` calls, so it has to be earned. A call in place may only
+have waited for the GIL, so a slow one buys just a few compensated calls. Those are timed more
+carefully, and one that is truly slow buys more, in proportion to the time that it took.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from vthreads._core import blocking, current_host
+from vthreads._os.unpatched import monotonic, time
+
+SLOW = 0.002
+_LOST_PER_CALL = 0.0005
+_MOST_ON_SUSPICION, _MOST_OWED = 16, 1000
+
+
+class Pace:
+    """How one kind of call has been going. Any thread updates it; a lost update does no harm."""
+
+    __slots__ = ("owed",)
+
+    def __init__(self, owed: int = 0) -> None:
+        self.owed = owed  # how many more calls to compensate
+
+    def _was_slow(self, seconds: float, most: int) -> None:
+        self.owed = max(self.owed, min(int(seconds / _LOST_PER_CALL), most))
+
+    def pay(self) -> None:
+        self.owed = max(self.owed - 1, 0)
+
+    def timed(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Make a call that is on a compensating carrier."""
+        began, by_all, by_this = monotonic(), time.process_time(), time.thread_time()
+        try:
+            return fn(*args, **kwargs)
+        finally:
+            # While any thread was computing, this one may just have been waiting for the GIL.
+            waited = monotonic() - began - (time.process_time() - by_all)
+            worked = time.thread_time() - by_this
+            if worked > SLOW or waited > 2 * SLOW:
+                self._was_slow(max(worked, waited), _MOST_OWED)
+
+    def in_place(self, fn: Callable[..., Any], /, *args: Any) -> Any:
+        began = monotonic()
+        try:
+            return fn(*args)
+        finally:
+            if monotonic() - began > SLOW:
+                self.ended_late(began)
+
+    def wrap(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if self.owed and current_host().is_carrier:
+                self.pay()
+                return blocking(self.timed, fn, *args, **kwargs)
+            began = monotonic()  # `in_place`, inlined: a call is a tenth of a `stat`
+            try:
+                return fn(*args, **kwargs)
+            finally:
+                if monotonic() - began > SLOW:
+                    self.ended_late(began)
+
+        return call
+
+    def ended_late(self, began: float) -> None:
+        """After a slow call in place. A platform thread's says nothing: it may be a FIFO's."""
+        if current_host().is_carrier:
+            self._was_slow(monotonic() - began, _MOST_ON_SUSPICION)
+
+
+# A path does not say which device it is on, so these are for all devices together.
+metadata = Pace()
+transfers = Pace()

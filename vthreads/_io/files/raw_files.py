@@ -1,0 +1,204 @@
+"""The methods of `io.FileIO`, on which `open` builds every file.
+
+Opening a path must first ask whether it is a FIFO. The answer also gives a regular file's size,
+with which reading a small file whole takes one system call and not four, and that pays for asking.
+"""
+
+import sys
+import warnings
+from collections.abc import Callable
+from io import BufferedReader, FileIO
+from stat import S_IFIFO, S_IFREG, S_ISREG
+from typing import Any
+
+from vthreads._core import blocking, blocking_unbounded, current_host
+from vthreads._io.files import buffered, descriptors
+from vthreads._io.files.descriptors import HUGE, read_into
+from vthreads._io.files.os_calls import LARGEST_READ, before_close, ordinary, size_of, status_of
+from vthreads._io.files.pace import SLOW, metadata, transfers
+from vthreads._os import nowait
+from vthreads._os.nowait import NOWAIT, UNSUPPORTED
+from vthreads._os.unpatched import monotonic, os
+
+SIZE = "_vthreads_size"  # of a regular file, when a virtual thread opened it
+_File: Any = FileIO
+_init, _close, _fileno = _File.__init__, _File.close, _File.fileno
+_readable, _writable = _File.readable, _File.writable
+_read, _readall, _readinto, _write = _File.read, _File.readall, _File.readinto, _File.write
+_close_reader = BufferedReader.close
+_is_closed, _closes_fd = (vars(FileIO)[name].__get__ for name in ("closed", "closefd"))
+_KIND = 0o170000  # the bits of a mode
+_STREAM_CHUNK = 1 << 16
+_PAGE = 4096  # or a multiple
+
+
+def init(
+    self: Any, /, file: Any, mode: str = "r", closefd: bool = True, opener: Any = None
+) -> None:
+    host = current_host()
+    self._vthreads_opener = host.task.ident
+    if opener is not None or isinstance(file, int) or not host.is_carrier:
+        if sys.version_info >= (3, 13) and type(file) is bool:  # C would blame this line
+            warnings.warn("bool is used as a file descriptor", RuntimeWarning, stacklevel=2)
+            file = int(file)
+        _init(self, file, mode, closefd, opener)
+        return
+    slow = metadata.owed
+    began = monotonic()
+    try:  # `Pace.wrap` is inlined here, which saves a tenth of a small file's time
+        status = status_of(file) if slow else os.stat(file)
+    except (OSError, TypeError, ValueError):
+        status = None
+    kind = status[0] & _KIND if status else 0
+    if kind == S_IFIFO:
+        blocking_unbounded(_init, self, file, mode, closefd)
+    elif slow:
+        metadata.pay()
+        blocking(metadata.timed, _init, self, file, mode, closefd)
+    else:
+        try:
+            _init(self, file, mode, closefd)
+        finally:
+            if monotonic() - began > SLOW:
+                metadata.ended_late(began)
+    if status and kind == S_IFREG:
+        self._vthreads_size = status[6]
+
+
+def close(self: Any, /) -> None:
+    # No thread parks on a regular file, so only a compensated call can be using one.
+    in_use = self._vthreads_size < 0 or descriptors.compensated
+    if in_use and _closes_fd(self) and not _is_closed(self):
+        before_close(_fileno(self))
+    _close(self)
+
+
+def readinto(self: Any, buffer: Any, /) -> Any:
+    host = current_host()
+    if not host.cooperative or not _readable(self):
+        return _readinto(self, buffer)
+    if type(buffer) is memoryview and buffer.c_contiguous and not buffer.readonly:
+        size = buffer.nbytes
+    else:
+        size = size_of([buffer], writable=True)
+    if not size:
+        return _readinto(self, buffer)
+    try:
+        if self._vthreads_reader is None:
+            return read_into(_fileno(self), (buffer,), size)
+        return _fill_reader(self, buffer, size)
+    except BlockingIOError:
+        return None
+
+
+def _fill_reader(self: Any, buffer: Any, size: int) -> Any:
+    """Read for a buffered reader that may be unguarded. It asks again if it gets too little."""
+    try:
+        count = nowait.preadv(_fileno(self), (buffer,), -1, NOWAIT)
+        if count or descriptors.is_at_end(_fileno(self)):
+            return count
+    except BlockingIOError:
+        pass
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+        if not transfers.owed:
+            return transfers.in_place(_readinto, self, buffer)
+    return buffered.may_park(self._vthreads_reader, read_into, _fileno(self), (buffer,), size)
+
+
+def read(self: Any, size: Any = -1, /) -> Any:
+    host = current_host()
+    if not host.cooperative or not _readable(self):
+        return _read(self, size)
+    if size is None or (type(size) is int and -LARGEST_READ < size < 0):
+        return readall(self)
+    if not ordinary(size) or not size:
+        return _read(self, size)
+    try:
+        return descriptors.read(_fileno(self), min(size, LARGEST_READ))
+    except BlockingIOError:
+        return None
+
+
+def readall(self: Any, /) -> Any:
+    host = current_host()
+    if not host.cooperative:
+        return _readall(self)
+    size = self._vthreads_size
+    start = b""
+    # Cached data stops short only at the end of a page, so any other short read ends the file.
+    if 0 < size < HUGE and size % _PAGE:
+        try:  # noqa: SIM105 (`suppress` would add a tenth to a small file's time)
+            start = nowait.read(_fileno(self), size + 1)
+        except OSError:
+            pass
+        if len(start) == size:
+            return start
+    if not _readable(self):
+        return _readall(self)
+    if self._vthreads_reader is None:
+        rest = _read_to_end(self)
+    else:
+        rest = buffered.may_park(self._vthreads_reader, _read_to_end, self)
+    return start + rest if start else rest
+
+
+def _read_to_end(self: Any) -> Any:
+    fd = _fileno(self)
+    status = os.fstat(fd)
+    size = _STREAM_CHUNK
+    if S_ISREG(status.st_mode) and status.st_size:
+        size = min(max(status.st_size - os.lseek(fd, 0, os.SEEK_CUR), 1), LARGEST_READ)
+    elif not os.get_blocking(fd):
+        return _readall(self)
+    chunks = []
+    while chunk := descriptors.read(_fileno(self), size):
+        chunks.append(chunk)
+        size = 512 if len(chunks) == 1 and len(chunk) == size else _STREAM_CHUNK
+    return b"".join(chunks)
+
+
+def write(self: Any, data: Any, /) -> Any:
+    host = current_host()
+    if host.cooperative and _writable(self):
+        size = len(data) if type(data) is bytes else size_of([data], writable=False)
+        if size and self._vthreads_size >= 0:
+            return descriptors.paced(_fileno(self), size, _write, self, data)
+        if size:
+            return descriptors.write(_fileno(self), [data], size, _write, self, data)
+    return _write(self, data)
+
+
+# A small cached file that is opened, read whole and closed never waits, so its reader needs no
+# guard. Until it has one, no call has been made on it, and its buffer is empty.
+
+
+def read_small_file(guarded: Callable[..., Any]) -> Callable[..., Any]:
+    def read(stream: Any, /, *args: Any) -> Any:
+        raw: Any = None if args or stream._vthreads_guard is not None else stream.raw
+        size = raw._vthreads_size if type(raw) is _File else 0
+        if 0 < size < nowait.COPIED and size % _PAGE and "readall" not in raw.__dict__:
+            buffer = bytearray(size + 1)
+            try:
+                count = nowait.preadv(_fileno(raw), (buffer,), -1, NOWAIT)
+            except (OSError, ValueError):
+                count = 0
+            if count == size:
+                del buffer[size]
+                return bytes(buffer)
+            if count:
+                raw.seek(-count, os.SEEK_CUR)
+        return guarded(stream, *args)
+
+    return read
+
+
+def close_small_file(guarded: Callable[..., Any]) -> Callable[..., Any]:
+    def close(stream: Any, /) -> Any:
+        raw: Any = stream.raw if stream._vthreads_guard is None else None
+        if type(raw) is _File and raw._vthreads_size >= 0 and not descriptors.compensated:
+            return _close_reader(stream)
+        return guarded(stream)
+
+    return close

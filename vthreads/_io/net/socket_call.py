@@ -1,0 +1,93 @@
+"""One blocking call on a socket: attempts that never wait, with parking in between.
+
+An attempt is a function of a twin that raises `BlockingIOError` until the call is complete. The
+call stays among the descriptor's waiters while it makes one, so that a `close` on another OS thread
+knows of it, and neither fails it nor lets it read from the next file to get that number.
+"""
+
+import errno
+from collections.abc import Callable
+from typing import Any
+
+from vthreads._core import Duplicate, FileWaiter, Host, atomic, reactor_of
+from vthreads._cpython.twin import Twin, borrow, give_back
+from vthreads._io.net import socket_modes
+from vthreads._io.net.socket_modes import fileno, timeout_in_c, timeout_of
+from vthreads._io.readiness import is_ready
+from vthreads._os.unpatched import monotonic, os
+
+Attempt = Callable[..., Any]
+
+
+def error_of(code: int) -> OSError:
+    return OSError(code, os.strerror(code))
+
+
+def require_ready(twin: Any, events: int) -> None:
+    """An attempt that moves no data."""
+    if not is_ready(fileno(twin), events):
+        raise BlockingIOError
+
+
+def call(host: Host, sock: Any, events: int, attempt: Attempt, *args: Any) -> Any:
+    """Make the whole call. It has a twin of its own, since an audit hook may park inside it."""
+    plain = timeout_in_c(sock) is None  # and so it never waits in C, given `MSG_DONTWAIT`
+    twin = sock if plain else Twin().mirror(sock, fileno(sock))
+    try:
+        return attempt(twin, *args)
+    except BlockingIOError:
+        pass
+    return repeat(host, sock, events, Twin().mirror(sock, -1) if plain else twin, attempt, args)
+
+
+def _attempt_on(fd: int, twin: Twin | None, attempt: Attempt, args: tuple[Any, ...]) -> Any:
+    if twin is not None:
+        twin.fields[0] = fd
+        return attempt(twin, *args)
+    twin = borrow(fd)
+    try:
+        return attempt(twin, *args)
+    finally:
+        give_back(twin)
+
+
+@atomic
+def repeat(
+    host: Host, sock: Any, events: int, twin: Twin | None, attempt: Attempt, args: tuple[Any, ...]
+) -> Any:
+    """Make the rest of a call whose first attempt has failed. With no `twin` it borrows one."""
+    fd = fileno(sock)
+    deadline = duplicate = None
+    timeout = timeout_in_c(sock)
+    if timeout:
+        deadline = monotonic() + timeout
+    elif timeout is not None:  # as TLS holds it
+        timeout = timeout_of(sock)
+        deadline = None if timeout is None else monotonic() + timeout
+    elif socket_modes.kernel_timeouts_used:
+        limit = socket_modes.kernel_timeout(fd, events)
+        deadline = None if limit is None else monotonic() + limit
+    reactor = reactor_of(host)
+    try:
+        while fd >= 0:
+            waiter = FileWaiter(host, sock)
+            try:
+                reactor.add(fd, events, waiter)
+                # `close` clears the number and then looks for waiters, so one of us sees the other.
+                if fileno(sock) != fd and duplicate is None and not waiter.replacements:
+                    break
+                woken = waiter.wait(deadline)
+                if woken and not waiter.replacements:
+                    return _attempt_on(fd, twin, attempt, args)
+            except BlockingIOError:
+                woken = True
+            finally:
+                reactor.remove(fd, events, waiter)
+                if waiter.replacements:
+                    duplicate = Duplicate(waiter.replacements.pop())
+                    fd = duplicate.fd
+            if not woken:
+                raise TimeoutError("timed out") if timeout else error_of(errno.EAGAIN)
+        raise error_of(errno.EBADF)
+    finally:
+        duplicate = None  # or a traceback would keep the file open

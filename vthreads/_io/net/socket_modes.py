@@ -1,0 +1,105 @@
+"""How long a socket's calls may wait, which Python's timeout does not always tell.
+
+The kernel has modes of its own: `O_NONBLOCK` set behind Python's back or through a duplicate,
+`SO_RCVTIMEO`, `SO_SNDTIMEO` and `SO_LINGER`. Asking about them takes system calls, so no wait or
+close asks until some socket is seen to have one.
+"""
+
+import _socket
+import contextlib
+import gc
+import socket
+import struct
+from collections.abc import Callable
+from stat import S_ISSOCK
+from typing import Any
+
+from vthreads._cpython.twin import Twin
+from vthreads._os.poller import READ, WRITE
+from vthreads._os.unpatched import os
+
+HELD = "_vthreads_tls"  # the attribute in which a TLS socket keeps the timeout that its user sees
+fileno = _socket.socket.fileno
+timeout_in_c = _socket.socket.gettimeout
+_OPTIONS = (_socket.SO_RCVTIMEO, _socket.SO_SNDTIMEO, _socket.SO_LINGER)
+
+kernel_timeouts_used = False
+lingering_used = False
+
+
+def timeout_of(sock: Any, /) -> float | None:
+    timeout = timeout_in_c(sock)
+    if timeout == 0 and (held := getattr(sock, HELD, None)) is not None:
+        timeout = held.timeout
+    return timeout
+
+
+def _option(fd: int, option: int, layout: str) -> tuple[int, ...]:
+    twin = Twin()
+    twin.fields[0] = fd
+    value = twin.getsockopt(_socket.SOL_SOCKET, option, struct.calcsize(layout))
+    return struct.unpack(layout, value)
+
+
+def kernel_timeout(fd: int, events: int) -> float | None:
+    if not os.get_blocking(fd):
+        return 0.0
+    option = _socket.SO_RCVTIMEO if events == READ else _socket.SO_SNDTIMEO
+    seconds, microseconds = _option(fd, option, "ll")
+    return seconds + microseconds / 1e6 or None
+
+
+def lingers(fd: int) -> bool:
+    """Whether closing `fd` may wait for its data to be delivered."""
+    try:
+        return all(_option(fd, _socket.SO_LINGER, "ii"))
+    except OSError:  # closing will report it
+        return False
+
+
+def inspect_existing_sockets() -> None:
+    global kernel_timeouts_used, lingering_used
+    for found in gc.get_referrers(socket.socket, *socket.socket.__subclasses__()):
+        if issubclass(type(found), socket.socket):
+            fd = fileno(found)
+            lingering_used |= lingers(fd)
+            with contextlib.suppress(OSError):  # it is closed
+                for events in (READ, WRITE) if timeout_in_c(found) is None else ():
+                    kernel_timeouts_used |= kernel_timeout(fd, events) is not None
+
+
+def notice_changeable(fd: int) -> None:
+    """`fd`'s blocking mode has changed, or can now change, without its socket object knowing."""
+    global kernel_timeouts_used
+    if not kernel_timeouts_used and S_ISSOCK(os.fstat(fd).st_mode):
+        kernel_timeouts_used = True
+
+
+def watching_options(original: Callable[..., None]) -> Callable[..., None]:
+    def setsockopt(sock: Any, /, *args: Any) -> None:
+        global kernel_timeouts_used, lingering_used
+        original(sock, *args)
+        if args[1] in _OPTIONS and args[0] == _socket.SOL_SOCKET:
+            if args[1] != _socket.SO_LINGER:
+                kernel_timeouts_used = True
+            elif lingers(fileno(sock)):
+                lingering_used = True
+
+    return setsockopt
+
+
+def watching_mode(command: int | None) -> Callable[..., Any]:
+    """For `os.set_blocking`, or for `fcntl` or `ioctl` with the command that does the same."""
+
+    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            result = original(*args)
+            if command is None or args[1] == command:
+                fd = args[0].fileno() if hasattr(args[0], "fileno") else args[0]
+                if not os.get_blocking(fd):
+                    notice_changeable(fd)
+            return result
+
+        return call
+
+    return wrap

@@ -1,0 +1,85 @@
+"""Waiting for child processes: on a pidfd where there is one, else by asking now and then."""
+
+import operator
+import resource
+from collections.abc import Callable
+from typing import Any
+
+from vthreads._core import current_host, wait_fd
+from vthreads._os.pidfd import pidfd_open
+from vthreads._os.poller import READ
+from vthreads._os.unpatched import os
+from vthreads._sync.waits import poll_until
+
+_waitpid = os.waitpid
+_watching: list[None] = []  # an entry for each open pidfd
+
+
+def _pidfd(pid: int) -> int | None:
+    """An OS thread waits without a descriptor, so we take no more than a sixteenth of them."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return pidfd_open(pid) if pid > 0 and len(_watching) < limit // 16 else None
+
+
+def _await(attempt: Callable[[], Any], pid: int) -> Any:
+    """`attempt` gives None while there is nothing to report. `pid` is 0 unless an exit is meant."""
+    result = attempt()
+    if result is None and (fd := _pidfd(operator.index(pid))) is not None:
+        _watching.append(None)
+        try:
+            if (result := attempt()) is None:
+                wait_fd(fd, READ, None, f"child process {pid}")
+        finally:
+            _watching.pop()
+            os.close(fd)
+    return result or poll_until(attempt, "a child process")
+
+
+def _parks(options: Any) -> bool:
+    return (
+        bool(current_host().cooperative) and isinstance(options, int) and not options & os.WNOHANG
+    )
+
+
+def _reported(result: Any) -> Any:
+    return result if result[0] else None
+
+
+def waitpid(pid: int, options: int, /) -> Any:
+    if not _parks(options):
+        return _waitpid(pid, options)
+    return _await(lambda: _reported(_waitpid(pid, options | os.WNOHANG)), 0 if options else pid)
+
+
+def wait(original: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda: waitpid(-1, 0) if current_host().cooperative else original()
+
+
+def wait3(original: Callable[..., Any]) -> Callable[..., Any]:
+    def call(options: int) -> Any:
+        if not _parks(options):
+            return original(options)
+        return _await(lambda: _reported(original(options | os.WNOHANG)), 0)
+
+    return call
+
+
+def wait4(original: Callable[..., Any]) -> Callable[..., Any]:
+    def call(pid: int, options: int) -> Any:
+        if not _parks(options):
+            return original(pid, options)
+        return _await(lambda: _reported(original(pid, options | os.WNOHANG)), 0 if options else pid)
+
+    return call
+
+
+def waitid(original: Callable[..., Any]) -> Callable[..., Any]:
+    def call(kind: int, ident: int, options: int, /) -> Any:
+        if not _parks(options):
+            return original(kind, ident, options)
+        exit_of_one = kind == os.P_PID and not options & (os.WSTOPPED | os.WCONTINUED)
+        return _await(
+            lambda: original(kind, ident, options | os.WNOHANG), ident if exit_of_one else 0
+        )
+
+    return call

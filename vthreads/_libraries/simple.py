@@ -1,0 +1,74 @@
+"""Calls that need only a decision: in place, or on a compensating carrier."""
+
+import os
+from typing import Any
+
+from vthreads._core import blocking, blocking_unbounded, current_host
+from vthreads._io.calls import Call, Policy
+
+_compensated: list[int] = []  # the id of the object of each method call that is compensated
+
+
+def waits(original: Call) -> Call:
+    """For a call that may wait for another thread or process, with no bound."""
+    return lambda *args, **kwargs: blocking_unbounded(original, *args, **kwargs)
+
+
+def works(original: Call) -> Call:
+    """For a call that is slow, but ends by itself."""
+    return lambda *args, **kwargs: blocking(original, *args, **kwargs)
+
+
+def _size(value: object) -> int:
+    if type(value) is bytes:
+        return len(value)
+    if isinstance(value, int):
+        return value
+    try:
+        return memoryview(value).nbytes  # type: ignore[arg-type]
+    except (TypeError, ValueError, BufferError):
+        return 0
+
+
+def works_from(least: int, position: int = 0, keyword: str = "data") -> Policy:
+    """As `works`, if an argument is a number or a buffer of at least `least`."""
+
+    def policy(original: Call) -> Call:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if _size(args[position] if len(args) > position else kwargs.get(keyword)) < least:
+                return original(*args, **kwargs)
+            return blocking(original, *args, **kwargs)
+
+        return call
+
+    return policy
+
+
+def method_works_from(least: int) -> Policy:
+    """As `works_from`, for an object with a C lock: no call waits for that on a carrier."""
+
+    def policy(original: Call) -> Call:
+        def call(self: object, /, *args: Any, **kwargs: Any) -> Any:
+            size = _size(args[0] if args else kwargs.get("data"))
+            if size < least and id(self) not in _compensated:
+                return original(self, *args, **kwargs)
+            _compensated.append(id(self))
+            try:
+                return blocking(original, self, *args, **kwargs)
+            finally:
+                _compensated.remove(id(self))
+
+        return call
+
+    return policy
+
+
+def reads_terminal(original: Call) -> Call:
+    """`input` reads a terminal in C. Anything else it reads through `sys.stdin`, which parks."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if current_host().is_carrier and os.isatty(0):
+            return blocking_unbounded(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    return call
