@@ -6,6 +6,7 @@ from typing import Any
 from vthreads import _config
 from vthreads._core import allow_while_holding_locks, atomic
 from vthreads._cpython import patching
+from vthreads._libraries import foreign_functions, gates
 from vthreads._os import unpatched
 from vthreads._patch import files as files_area
 from vthreads._patch import (
@@ -78,6 +79,8 @@ def _install(choices: dict[str, Any]) -> None:
     _config.pool_settings()
     _config.setting("max_threads")
     _config.setting("inspect")
+    _config.setting("native")
+    _config.setting("max_shadows")
     process.install()
     primitives.install()
     locks.install()
@@ -90,6 +93,8 @@ def _install(choices: dict[str, Any]) -> None:
     files_area.install(choices["files"])
     known_calls.install(choices["files"])
     imports.install()
+    gates.install()
+    foreign_functions.install()
     patching.redirect_bound_methods()
     allow_while_holding_locks()
     _chosen.update(choices)

@@ -1,0 +1,197 @@
+"""Fork, exit, and calls that concern kernel threads, while a carrier is away from home."""
+
+import signal
+import threading
+import time
+
+import pytest
+
+import vthreads
+from tests.gates.test_hand_off import until_handed_off
+from tests.support import PATIENCE, until
+from vthreads._core import shadows
+
+PREAMBLE = """
+import ctypes, os, signal, sys, threading, time, warnings
+import vthreads
+from tests.support import until
+from vthreads._core import shadows
+vthreads.patch_all()
+import probe
+warnings.simplefilter("ignore", DeprecationWarning)
+source, sink = os.pipe()
+scheduler = vthreads.Scheduler(1)
+scheduler._pool._add_spare = lambda cap: None
+start = vthreads.Thread.of_virtual().daemon(True).scheduler(scheduler).start
+
+def send_carrier_away():
+    start(probe.wait, source)
+    until(shadows.calls_in_progress)
+
+def use_new_threads():
+    threads = [vthreads.spawn(probe.call, lambda: time.sleep(0.001)) for _ in range(5)]
+    threads += [vthreads.Thread.of_platform().start(probe.use_stack) for _ in range(5)]
+    for thread in threads:
+        thread.result()
+"""
+
+
+@pytest.fixture
+def script(run):
+    return lambda source, *args: run(PREAMBLE + source, *args)
+
+
+@pytest.mark.parametrize("away", ["away", "home"])
+def test_a_forked_child_keeps_the_threads_shadow(script, away):
+    source = """
+def work():
+    probe.swap(42)
+    if pid := os.fork():
+        return os.waitpid(pid, 0)[1]
+    use_new_threads()
+    kept = probe.call_without_gil(lambda: (time.sleep(0.001), probe.swap(7))[1])
+    if pid := os.fork():
+        os._exit(kept != 42 or os.waitpid(pid, 0)[1] != 0)
+    os._exit(probe.swap(0) != 7)
+
+if sys.argv[1] == "away":
+    send_carrier_away()
+assert start(work).result() == 0
+"""
+    script(source, away)
+
+
+@pytest.mark.parametrize("how", ["at once", "after a wait", "in blocking()"])
+def test_a_child_that_is_forked_in_a_callback_returns_to_the_caller(script, how):
+    source = """
+local = threading.local()
+
+def callback():
+    if sys.argv[1] == "after a wait":
+        time.sleep(0.01)
+    if not (pid := os.fork()):
+        use_new_threads()
+        assert sys._getframe(1).f_code.co_name
+    return pid
+
+def work():
+    local.value, me = 1, threading.current_thread()
+    probe.swap(42)
+    blocks = sys.argv[1] == "in blocking()"
+    if pid := vthreads.blocking(fork_and_go_on, me) if blocks else fork_and_go_on(me):
+        return os.waitpid(pid, 0)[1], probe.swap(0)
+
+def fork_and_go_on(me):
+    if pid := probe.call(callback):
+        return pid
+    use_new_threads()
+    caught = []
+    signal.signal(signal.SIGUSR1, lambda *details: caught.append(True))
+    signal.raise_signal(signal.SIGUSR1)
+    os.setegid(os.getegid())
+    same = threading.current_thread() is me and local.value == 1
+    os._exit(not (same and caught and probe.call_without_gil(lambda: probe.swap(0)) == 42))
+
+def tick():
+    while True:
+        time.sleep(0.001)
+
+start(tick)
+assert start(work).result() == (0, 42)
+"""
+    script(source, how)
+
+
+@pytest.mark.parametrize("who", ["the carrier", "a call", "the main thread"])
+def test_new_credentials_reach_every_kernel_thread(script, who):
+    source = """
+def groups():
+    found = set()
+    for task in os.listdir("/proc/self/task"):
+        with contextlib.suppress(OSError), open(f"/proc/self/task/{task}/status") as status:
+            found.update(int(line.split()[2]) for line in status if line.startswith("Gid:"))
+    return found
+
+import contextlib
+send_carrier_away()
+for group in (12345, 0) if os.geteuid() == 0 else (os.getegid(),):
+    if sys.argv[1] == "the main thread":
+        os.setegid(group)
+    else:
+        start((os if sys.argv[1] == "the carrier" else ctypes.CDLL(None)).setegid, group).result()
+    assert groups() == {group}
+"""
+    script(source, who)
+
+
+def test_the_process_exits_with_daemon_threads_in_calls(script):
+    source = """
+def churn():
+    libc = ctypes.CDLL(None)
+    while True:
+        libc.usleep(1500)
+        probe.call(lambda: time.sleep(0.001))
+
+send_carrier_away()
+for _ in range(10):
+    start(churn)
+until(lambda: sum(total.count for total in shadows.totals.values()) > 50)
+"""
+    assert script(source).stderr == ""
+
+
+def test_a_threads_clock_and_native_id_go_on_while_its_carrier_is_away(probe, alone, pipe):
+    def work():
+        sum(range(1_000_000))
+        readings = [(time.thread_time(), threading.get_native_id())]
+        caller = alone(lambda: probe.wait(pipe.fd))
+        until_handed_off()
+        readings.append((time.thread_time(), threading.get_native_id()))
+        pipe.send()
+        caller.join()
+        readings.append((time.clock_gettime(time.CLOCK_THREAD_CPUTIME_ID), readings[0][1]))
+        return readings
+
+    times, idents = zip(*alone(work).result(PATIENCE), strict=True)
+    assert list(times) == sorted(times) and times[-1] - times[0] < 1
+    assert len(set(idents)) == 1
+
+
+def test_a_threads_clock_counts_a_call_that_was_handed_off(probe, alone):
+    def compute():
+        time.sleep(0.001)
+        deadline = time.thread_time() + 0.03
+        while time.thread_time() < deadline:
+            pass
+
+    def work():
+        began = time.thread_time()
+        probe.call(compute)
+        return time.thread_time() - began
+
+    assert 0.03 <= alone(work).result(PATIENCE) < 1
+
+
+def test_a_signal_that_is_aimed_at_a_thread_interrupts_its_call(probe, alone, pipe):
+    caught = []
+    before = signal.signal(signal.SIGUSR1, lambda *details: caught.append(True))
+    try:
+        thread = alone(lambda: probe.wait(pipe.fd, "interrupted"))
+        until_handed_off()
+        signal.pthread_kill(thread.ident, signal.SIGUSR1)
+        assert thread.result(PATIENCE) == ["interrupted"]
+        until(lambda: caught)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+
+
+def test_carriers_retire_after_they_have_been_away(probe, pipe):
+    for _ in range(3):
+        with vthreads.Scheduler(1) as scheduler:
+            start = vthreads.Thread.of_virtual().scheduler(scheduler).start
+            threads = [start(lambda: probe.wait(pipe.fd)) for _ in range(3)]
+            until_handed_off(3)
+            pipe.send(3)
+        assert [thread.result(PATIENCE) for thread in threads] == [[]] * 3
+        until(lambda scheduler=scheduler: not scheduler._pool.carriers)
+    assert not shadows.calls_in_progress()

@@ -1,0 +1,239 @@
+"""Which libraries get gates, and when: those already imported at once, and others as they load.
+
+The verdict on an extension is final only once it has been imported. So what it makes meanwhile is
+recorded, and gated afterwards. What it makes later is gated as it is made. The compiled part is
+loaded for the first library that may need it, so a program that has none pays nothing.
+"""
+
+import _imp
+import contextlib
+import ctypes
+import os
+import platform
+import sys
+from collections.abc import Callable, Iterator
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import NamedTuple
+
+from vthreads import _config, _native
+from vthreads._core import atomic, shadows
+from vthreads._cpython import patching, pointers
+from vthreads._libraries import away_from_home
+from vthreads._os import elf, loaded, unpatched, verdicts
+from vthreads._os.loaded import Library
+from vthreads._os.verdicts import Kind
+
+_LOANS = {Kind.PER_CALL: 1, Kind.PER_THREAD: 2}  # These are the values of `Loan` in gates.h.
+_OTHER_KINDS = (Kind.INTERPRETER, Kind.SYSTEM, Kind.ADAPTED)
+_LARGEST_SEARCH = 64 << 20  # A library's pointers to CPython lie early in its data.
+
+# Each is called with a library's name, and why gates are off, when that library would need them.
+on_unprotected: list[Callable[[str, str], object]] = []
+gated: dict[Library, Kind] = {}
+
+_mutex = unpatched.Mutex()  # It guards `_outcome` and `_recorders`.
+_outcome: ModuleType | str | None = None  # The compiled part, or why it is off.
+_hooked: set[Library] = set()
+_recorded: list[object] = []
+_recorders = 0
+_made_on_creation: dict[str, list[object]] = {}  # This is by path, until the module is executed.
+_linker = ctypes.PyDLL(None)
+_linker.dlopen.restype = ctypes.c_void_p
+
+
+class Status(NamedTuple):
+    why_off: str | None  # It can follow "Gates are off because".
+    gates: int = 0
+    shadows: int = 0
+    kept_shadows: int = 0
+    hand_offs: int = 0
+
+
+def status() -> Status:
+    """This loads and tests the compiled part, if nothing has needed it yet."""
+    outcome = _load()
+    return Status(outcome) if isinstance(outcome, str) else Status(None, *outcome.counts())
+
+
+def compiled_for(library: str) -> ModuleType | None:
+    """The compiled part. If that is off, say that `library` goes without it."""
+    outcome = _load()
+    if isinstance(outcome, str):
+        for listener in on_unprotected:
+            listener(library, outcome)
+        return None
+    return outcome
+
+
+def compiled_if_loaded() -> ModuleType | None:
+    return _outcome if isinstance(_outcome, ModuleType) else None
+
+
+def _load() -> ModuleType | str:
+    if _outcome is not None:
+        return _outcome
+    if _config.FREE_THREADED:
+        return _settle(
+            "without the GIL an object belongs to the thread that made it, so what a call returned"
+            " would not be freed when its last reference went"
+        )
+    if (sys.platform, platform.machine()) != ("linux", "x86_64") or not _has_glibc():
+        return _settle("they need Linux, glibc and x86-64")
+    try:
+        return _settle(_native.load("gates"))
+    except _native.UnavailableError as error:
+        return _settle(str(error))
+
+
+def _has_glibc() -> bool:
+    return hasattr(_linker, "gnu_get_libc_version")
+
+
+@atomic
+def _settle(outcome: ModuleType | str) -> ModuleType | str:
+    global _outcome
+    with _mutex:
+        if _outcome is None:
+            _outcome = outcome if isinstance(outcome, str) else shadows.start(outcome) or outcome
+            if isinstance(_outcome, ModuleType):
+                away_from_home.install()
+        return _outcome
+
+
+def hook(compiled: ModuleType, library: Library) -> None:
+    """Learn from now on when the library releases the GIL, or makes a class or a callable."""
+    if library not in _hooked:
+        _hooked.add(library)
+        with contextlib.suppress(elf.ElfError):
+            for span in library.data():
+                compiled.hook_imports(span.start, min(span.stop, span.start + _LARGEST_SEARCH))
+
+
+def parts_of(extension: Library) -> list[Library]:
+    """An extension, and the libraries that it links which can hold entry points for CPython."""
+    found, parts = [extension], [extension]
+    for library in found:
+        with contextlib.suppress(elf.ElfError):
+            for name in library.read().needed:
+                other = None if verdicts.is_runtime(name) else loaded.linked(name)
+                if other is not None and other not in found:
+                    found.append(other)
+                    if _calls_cpython(other) and verdicts.of(other).kind not in _OTHER_KINDS:
+                        parts.append(other)
+    return parts
+
+
+def _calls_cpython(library: Library) -> bool:
+    return any(name.startswith(("Py", "_Py")) for name in library.read().imports)
+
+
+def _enrol(name: str, path: str) -> ModuleType | None:
+    """If an imported extension needs gates and can have them, let its pointers be gated."""
+    verdict = verdicts.of_extension(path)
+    compiled = compiled_for(name) if verdict.needs_gate else None
+    for library in parts_of(loaded.named(path)) if compiled else ():
+        if compiled and library not in gated:
+            gated[library] = kind = max(verdict.kind, verdicts.of(library).kind)
+            hook(compiled, library)
+            for span in library.code:
+                compiled.add_code(span.start, span.stop, _LOANS[kind])
+    return compiled
+
+
+def _is_standard(path: str) -> bool:
+    """This spares a program that imports only such modules the reading of any library."""
+    return os.path.dirname(path).endswith("/lib-dynload")
+
+
+def _prepare(path: str) -> ModuleType | None:
+    """Load an extension's file and hook it, before its first line runs, if it may need gates."""
+    if _is_standard(path) or not _config.setting("native") or isinstance(_outcome, str):
+        return None
+    if not _linker.dlopen(os.fsencode(os.path.abspath(path)), sys.getdlopenflags()):
+        return None  # The import is about to fail, and will say why.
+    compiled = _load() if verdicts.forecast(path) in _LOANS else None
+    if not isinstance(compiled, ModuleType):
+        return None
+    for library in parts_of(loaded.named(path)):
+        hook(compiled, library)
+    return compiled
+
+
+@contextlib.contextmanager
+def _recording(compiled: ModuleType, made: list[object]) -> Iterator[None]:
+    """Imports nest and overlap, so this may add others' objects too, which does no harm."""
+    start = _count_recorders(compiled, 1)
+    try:
+        yield
+    finally:
+        made += _recorded[start:]
+        _count_recorders(compiled, -1)
+
+
+@atomic
+def _count_recorders(compiled: ModuleType, change: int) -> int:
+    global _recorders, _recorded
+    with _mutex:
+        _recorders += change
+        if not _recorders:
+            _recorded = []
+        compiled.record_into(_recorded if _recorders else None)
+        return len(_recorded)
+
+
+def _initialise(
+    compiled: ModuleType, path: str, step: Callable[..., object], *args: object
+) -> object:
+    """Run a step of an import on the thread's shadow, where its thread-locals will be."""
+    with _recording(compiled, _made_on_creation.setdefault(path, [])):
+        keeps_state = verdicts.forecast(path) is Kind.PER_THREAD
+        return compiled.call(step, args) if keeps_state else step(*args)
+
+
+def _create_dynamic(original: Callable[..., object]) -> Callable[..., object]:
+    def create_dynamic(spec: ModuleSpec, /, *args: object) -> object:
+        path = getattr(spec, "origin", None)
+        if isinstance(path, str) and (compiled := _prepare(path)):
+            return _initialise(compiled, path, original, spec, *args)
+        return original(spec, *args)
+
+    return create_dynamic
+
+
+def _exec_dynamic(original: Callable[[object], object]) -> Callable[[object], object]:
+    def exec_dynamic(module: object, /) -> object:
+        spec = vars(module).get("__spec__") if isinstance(module, ModuleType) else None
+        path = getattr(spec, "origin", None)
+        if spec is None or not isinstance(path, str) or _is_standard(path):
+            return original(module)
+        try:
+            if path in _made_on_creation and (compiled := compiled_if_loaded()):
+                return _initialise(compiled, path, original, module)
+            return original(module)
+        finally:
+            _gate_import(spec.name, path, module)
+
+    return exec_dynamic
+
+
+def _gate_import(name: str, path: str, module: object) -> None:
+    made = _made_on_creation.pop(path, None)
+    if compiled := _enrol(name, path):
+        # With lazy binding, a library has no pointers to CPython to hook until it has used them.
+        if made is None or not sys.getdlopenflags() & os.RTLD_NOW:
+            compiled.gate(pointers.holders())
+        else:
+            # CPython itself readies a class's bases, and Python code may have derived from it.
+            derived = pointers.descendants(pointers.classes_among(made))
+            bases = pointers.ancestors(pointers.classes_among([*made, *vars(module).values()]))
+            compiled.gate([module, *made, *derived, *bases])
+
+
+def install() -> None:
+    patching.wrap(_imp, "create_dynamic", _create_dynamic)
+    patching.wrap(_imp, "exec_dynamic", _exec_dynamic)
+    imported = loaded.extension_modules().items()
+    enrolled = [_enrol(name, path) for name, path in imported if not _is_standard(path)]
+    if compiled := next(filter(None, enrolled), None):
+        compiled.gate(pointers.holders())

@@ -1,0 +1,27 @@
+/* CPython's private headers, for `gil.c` and `thread_state.c`, under the names of the newest. */
+#pragma once
+#include "gates.h"
+
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+#pragma GCC diagnostic ignored "-Wsign-compare"
+#include <internal/pycore_ceval.h>
+#include <internal/pycore_frame.h>
+#include <internal/pycore_interp.h>
+#include <internal/pycore_runtime.h>
+#if PY_MINOR_VERSION >= 14
+#include <internal/pycore_interpframe.h>
+#endif
+#pragma GCC diagnostic pop
+
+#if PY_MINOR_VERSION >= 13
+#define FRAME(state) ((state)->current_frame)
+#else
+#define FRAME(state) ((state)->cframe->current_frame)
+#define instr_ptr prev_instr
+#endif
+#if PY_MINOR_VERSION == 11
+#define py_recursion_remaining recursion_remaining
+#define py_recursion_limit recursion_limit
+#define autoTSSkey gilstate.autoTSSkey
+#endif

@@ -1,0 +1,95 @@
+/* Fork. The child has one kernel thread, but the forking thread may be made of two contexts.
+
+   Forked outside a call, it keeps its shadow, and goes on calling through it with no hand-off.
+   Forked inside a callback, it must also be able to return to its caller. A carrier that is busy
+   with other threads could not be resumed in the child, so it first *stands by*: it comes back to
+   the caller, and rests there until the fork is over. */
+#include "gates.h"
+
+static __thread Shadow *kept_at_fork;
+
+/* Before CPython forks. The child's handler could not look this up, since it may lack the GIL. */
+void note_kept_shadow(void) {
+    kept_at_fork = this_shadow ? NULL : shadow_kept_by(PyThreadState_Get());
+}
+
+/* As the caller. In the parent the shadow rings its runner; in the child it switches here. */
+void stand_by(Shadow *shadow) {
+    Context *carrier = &shadow->call.caller->context;
+    PyEval_SaveThread();
+    context_rest(carrier, carrier->runner, NULL);
+    if (!shadow->call.forked) {
+        context_arrive(carrier);
+        PyEval_RestoreThread(carrier->state);
+    }
+}
+
+typedef struct Link {
+    struct Link *next, *previous;
+} Link;
+
+static Link *link_of(void *thread_pointer) {
+    return (Link *)((char *)thread_pointer + PTHREAD_LIST_OFFSET);
+}
+
+static pid_t *tid_of(void *thread_pointer) {
+    return (pid_t *)((char *)thread_pointer + PTHREAD_TID_OFFSET);
+}
+
+/* glibc has just put the caller's stack in its cache, for the next new thread to use. */
+static void rescue_stack(Context *context, pid_t tid) {
+    Link *link = link_of(context->registers.thread_pointer);
+    link->previous->next = link->next;
+    link->next->previous = link->previous;
+    link->next = link->previous = link;
+    *tid_of(context->registers.thread_pointer) = tid;
+}
+
+static void in_parent(void) {
+    kept_at_fork = NULL;
+}
+
+static void in_child(void) {
+    Shadow *forker = this_shadow, *survivor = forker ? forker : kept_at_fork;
+    pid_t tid = (pid_t)bare_syscall(SYS_gettid, 0, 0, 0, 0);
+    pthread_mutex_init(&runners_lock, NULL);
+    for (Context *context = contexts; context; context = context->next)
+        context->home.tid = NO_THREAD;
+    watcher_after_fork();
+    shadows_after_fork(survivor);
+    Context *current = forker ? &forker->context : this_caller ? &this_caller->context : NULL;
+    if (current) {
+        current->clock_offset = 0;
+        current->runner = &current->home;
+        current->home.tid = tid;
+    }
+    is_platform_thread = true;
+    kept_at_fork = NULL;
+    if (forker) {
+        forker->call.forked = true;
+        rescue_stack(&forker->call.caller->context, tid);
+        state_unlist(forker->call.caller->context.state);
+    } else if (survivor) {
+        state_unlist(survivor->context.state);
+    }
+}
+
+/* As the caller, back from the call that forked: take over as the child's main thread. */
+void adopt_child(Shadow *shadow) {
+    Context *caller = &shadow->call.caller->context;
+    shadow->call.forked = false;
+    is_platform_thread = true;
+    caller->runner = &shadow->context.home;
+    caller->clock_offset = 0;
+    state_become_main(caller->state);
+    PyObject *host = PyDict_GetItem(policy.hosts, shadow->context.ident);
+    shadow->call.has_host = host != NULL;
+    if (host && PyDict_SetItem(policy.hosts, caller->ident, host))
+        PyErr_Clear();
+}
+
+bool guard_forks(void) {
+    void *self = get_thread_pointer();
+    return *tid_of(self) == bare_syscall(SYS_gettid, 0, 0, 0, 0) &&
+           !pthread_atfork(NULL, in_parent, in_child);
+}

@@ -1,0 +1,284 @@
+/* Gates, shadows and hand-off: what the files of this folder share.
+
+   A *context* is what a thread looks like from inside: a stack, C thread-locals and a Python thread
+   state. A *runner* is a kernel thread. Each pthread has one of each, and here they come apart:
+   every context owns exactly one runner, though not always its *home*, the one it was born with.
+
+   A *shadow* is the context of an idle pthread, lent to a virtual thread. A *gate* stands in a
+   function pointer that leads into a library, and makes the call as a shadow, but on the caller's
+   runner. A call that returns soon has cost two switches of stack. For one that does not, there is
+   a *hand-off*: call and carrier go on side by side, on two runners, and the caller parks.
+
+   A field is guarded by the GIL unless its comment says otherwise. Atomics are sequentially
+   consistent, except where a weaker order is written out. */
+#pragma once
+
+#define Py_BUILD_CORE_MODULE
+#include <Python.h>
+
+#include <fenv.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stddef.h>
+
+#if !defined(__GLIBC__) || !defined(__linux__) || !defined(__x86_64__) || defined(Py_GIL_DISABLED)
+#error "The gates need Linux, glibc, x86-64 and the GIL."
+#endif
+#include "x86_64.h"
+
+#if PY_MINOR_VERSION < 13
+#define PyThreadState_GetUnchecked _PyThreadState_UncheckedGet
+#define Py_IsFinalizing _Py_IsFinalizing
+#endif
+
+/* What a library needs of a shadow. */
+typedef enum {
+    LOAN_NONE,
+    LOAN_CALL,   /* any shadow, for the call alone */
+    LOAN_THREAD, /* the same shadow for as long as the thread lives */
+    LOAN_BY_BODY /* whatever the library of this Cython generator's code needs */
+} Loan;
+
+/* What a gate must know about the function behind it. */
+typedef enum {
+    PLAIN,
+    VECTOR,          /* (self, array, count) */
+    VECTOR_KEYWORDS, /* (self, array, count, names) */
+    VECTOR_METHOD,   /* (self, class, array, count, names) */
+    SEND,            /* (self, value, where to put the result) */
+    ANCHORED,        /* points into the caller's stack, so it is never handed off */
+    OPERATOR,        /* may look for itself in its operands' types */
+    DESTRUCTOR       /* may look for itself in its object's type, and never takes a new shadow */
+} Signature;
+
+enum { ARGUMENTS = 5, TLS_WORDS = 2 };
+enum { IN_SECTION = 256 }; /* what an atomic section adds to `PyThreadState.tracing` */
+enum { NO_THREAD = -1 };   /* the `tid` of a record that a fork has left behind */
+typedef void *(*Entry)(void *, void *, void *, void *, void *);
+
+typedef struct {
+    Entry entry;
+    uint8_t signature, loan;
+    uint16_t slot; /* for an operator or destructor: its offset in `PyHeapTypeObject` */
+} Site;
+
+typedef struct Context Context;
+typedef struct Shadow Shadow;
+
+typedef struct Runner {
+    _Atomic pid_t tid;           /* 0 while no thread is behind this record */
+    Context *owner;              /* guarded by `runners_lock`; read by the runner after its bell */
+    _Atomic int bell;            /* a futex: resume the owner */
+    Context *left;               /* this field and the next three are the runner's own */
+    struct Runner *ring_next;    /* to be rung once `left` is at rest */
+    sigset_t mask;               /* its signal mask, while it naps with every signal blocked */
+    char *nap_stack;             /* never freed, like the record */
+    Context *_Atomic stands_for; /* see credentials.c */
+} Runner;
+
+struct Context {
+    Registers registers;
+    Runner home, *runner; /* `runner` is changed under `runners_lock` */
+    _Atomic int at_rest;  /* a futex: `registers` are saved, and no runner is on this stack */
+    PyThreadState *state;
+    void **tls[TLS_WORDS]; /* the thread-locals in which CPython keeps the current state */
+    PyObject *ident;       /* its `pthread_t` */
+    int64_t clock_offset;  /* from its runner's processor time to its own */
+    Shadow *shadow;        /* the shadow that this is, if any */
+    Context *next;         /* in `contexts`, to which records are only ever added */
+};
+
+/* An OS thread that calls through gates for virtual threads: a carrier, or a compensating one. */
+typedef struct Caller {
+    Context context;
+    Shadow *_Atomic running; /* its call, while that is on its runner and may be handed off */
+    Shadow *seen;            /* this field and the next two are the watcher's own */
+    uint64_t seen_ticket;
+    int64_t seen_at;
+    struct Caller *next; /* in `callers`, to which records are only ever added */
+} Caller;
+
+/* A call begins INLINE, or PINNED if it cannot be handed off. One compare-and-swap of its ticket
+   leaves INLINE: to RETURNED or MOVED by the shadow, or to TAKEN by the watcher. The bits above
+   these count calls, so that the watcher cannot take a later call for the one it looked at. */
+enum { RETURNED, PINNED, INLINE, MOVED, TAKEN, STAGE_MASK = 7, NEXT_CALL = 8 };
+
+typedef struct {
+    const Site *site;
+    void *arguments[ARGUMENTS], *result;
+    PyObject *sent; /* the second result of a SEND */
+    Caller *caller;
+    PyObject *host, *task;   /* borrowed from the caller, who outlasts the call */
+    void *frame, *own_frame; /* the innermost Python frames of the caller and of the idle shadow */
+    bool may_hand_off;
+    bool has_host;              /* the shadow is in `policy.hosts` */
+    bool forked;                /* this is the child of a fork that the call made */
+    _Atomic uint16_t *estimate; /* in microseconds: how long such calls release the GIL */
+    int64_t released_at, released_for, clock_at_hand_off, clock_at_end;
+    _Atomic bool wants_gil;
+    fenv_t floating_point;
+} Call;
+
+/* IDLE and BUSY alternate. ENDING waits for the home runner, and EXITING for the pthread to end. */
+typedef enum { UNUSED, IDLE, BUSY, ENDING, EXITING, LEFT_BEHIND } ShadowState;
+
+struct Shadow {
+    Context context;
+    ShadowState state;
+    bool kept;     /* by a thread, until that ends */
+    bool soiled;   /* it may hold thread-locals of a thread that could not keep it */
+    bool orphaned; /* its thread has ended in the middle of a call */
+    bool forked;   /* it has survived a fork, and has no runner */
+    _Atomic uint64_t ticket;
+    Call call;
+    pthread_t thread;
+    void *stack;
+    Registers *ender; /* where `shadow_end` waits */
+    Shadow *next;     /* in one of shadows.c's lists */
+};
+
+static inline int stage_of(const Shadow *shadow) {
+    return shadow->ticket & STAGE_MASK;
+}
+
+static inline Context *born_with(Runner *runner) {
+    return (Context *)((char *)runner - offsetof(Context, home));
+}
+
+/* Fibonacci hashing: an index of so many bits. */
+static inline size_t scatter(uint64_t key, int bits) {
+    return key * UINT64_C(0x9E3779B97F4A7C15) >> (64 - bits);
+}
+
+/* What Python has provided. See `vthreads/_core/shadows.py`. */
+typedef struct {
+    PyObject *hosts, *carrier_type, *current_greenlet, *park, *finish, *warn;
+    Py_ssize_t most_kept, most_shadows;
+    _Atomic int64_t time_slice;
+} Policy;
+
+/* The attributes of the runtime's objects that are read here, and the key of a thread's claim. */
+typedef struct {
+    PyObject *task, *carrier, *ready, *parent, *thread_state, *tripwire, *displaced, *shadow;
+} Names;
+
+typedef struct {
+    PyThreadState *state;
+    PyObject *error[3];
+} Aside;
+
+#pragma GCC visibility push(hidden)
+
+/* sites.c */
+extern int site_count;
+bool add_code(uintptr_t start, uintptr_t end, Loan loan);
+Loan loan_at(const void *function);
+void *behind_gate(void *pointer);
+void store_pointer(void **where, void *value, bool stays_writable);
+void gate_pointer(void **where, Signature signature, size_t slot, Loan loan);
+void close_gates(void);
+void *invoke(const Site *site, void **arguments);
+void *enter_gate(void *first, void *second, void *third, void *fourth, void *fifth, int index);
+
+/* objects.c */
+void **slot_of(PyTypeObject *type, size_t slot);
+bool is_cython_function(PyObject *object);
+void gate_calls(PyTypeObject *type, Loan loan);
+void gate_object(PyObject *object);
+void keep_hashes(void);
+
+/* imports.c */
+extern PyObject *recorded;
+void hook_imports(void **start, void **end);
+
+/* calls.c */
+extern __thread bool is_platform_thread;
+void *call_through(const Site *site, void **arguments);
+void *call_as_shadow(Shadow *shadow, PyObject **sent);
+void call_serve(Shadow *shadow);
+
+/* shadows.c */
+extern __thread Shadow *this_shadow;
+extern Py_ssize_t shadow_count, kept_count;
+void shadow_end(Shadow *shadow);
+Shadow *shadow_new(void);
+Shadow *shadow_kept_by(PyThreadState *state);
+void shadow_keep(Shadow *shadow);
+Shadow *shadow_borrow(Loan loan);
+void shadow_release(Shadow *shadow, bool was_handed_off);
+void shadows_after_fork(Shadow *survivor);
+
+/* hand_off.c */
+extern _Atomic long hand_offs;
+_Atomic uint16_t *estimate_for(const Site *site, const void *instruction);
+void note_duration(Call *call);
+Runner *take_carrier(Shadow *shadow, uint64_t ticket);
+bool move_call(Shadow *shadow);
+PyThreadState *release_gil(void);
+void retake_gil(PyThreadState *state);
+void finish_handed_off(Shadow *shadow);
+void await_handed_off(Shadow *shadow, bool in_section);
+
+/* watcher.c */
+extern __thread Caller *this_caller;
+void watch(Caller *caller, Shadow *shadow);
+Caller *caller_new(void);
+void watcher_after_fork(void);
+
+/* runners.c */
+extern Context *_Atomic contexts;
+extern pthread_mutex_t runners_lock;
+int64_t read_clock(clockid_t clock);
+int64_t runner_clock(const Runner *runner);
+void futex_wait(_Atomic int *word, int value);
+void futex_wake(_Atomic int *word);
+void *context_new(size_t size);
+Context *context_of(const void *thread_pointer);
+void context_bind(Context *context);
+void runner_ring(Runner *runner);
+void context_rest(Context *context, Runner *on, Runner *ring_next);
+void context_arrive(Context *context);
+void context_await_rest(Context *context);
+void runners_exchange(Context *first, Context *second);
+void carrier_go_home(Context *carrier, Context *shadow);
+
+/* gil.c */
+const char *gil_probe(void);
+void gil_bind(Context *context);
+void pass_gil(Context *from, Context *to);
+bool has_released_gil(const Shadow *shadow);
+
+/* thread_state.c */
+PyThreadState *state_new(void);
+void state_renumber(PyThreadState *state);
+const void *lend_thread(Shadow *lent);
+void return_thread(Shadow *lent);
+void **save_links(const Shadow *lent);
+void restore_links(void **links);
+Aside step_aside(PyThreadState *state);
+void step_back(const Aside *aside);
+bool is_in_callback(const Shadow *shadow);
+bool call_policy(PyObject *function, PyObject *const *arguments, size_t count);
+void state_unlist(PyThreadState *state);
+void state_rebind(PyThreadState *state);
+void state_become_main(PyThreadState *state);
+int run_last_before_fork(PyObject *hook);
+
+/* credentials.c */
+bool guard_credentials(void);
+
+/* fork.c */
+void note_kept_shadow(void);
+void stand_by(Shadow *shadow);
+void adopt_child(Shadow *shadow);
+bool guard_forks(void);
+
+/* module.c */
+extern Policy policy;
+extern Names names;
+extern PyInterpreterState *interpreter;
+PyObject *peek(PyObject *owner, PyObject *name);
+
+#pragma GCC visibility pop

@@ -1,0 +1,214 @@
+/* The module's functions, and the self-test. `_gates.pyi` says what each function does. */
+#include "gates.h"
+
+Policy policy;
+Names names;
+PyInterpreterState *interpreter;
+
+/* An attribute that its owner keeps alive, or NULL. No error may be pending. */
+PyObject *peek(PyObject *owner, PyObject *name) {
+    PyObject *value = owner ? PyObject_GetAttr(owner, name) : NULL;
+    if (!value)
+        PyErr_Clear();
+    Py_XDECREF(value);
+    return value;
+}
+
+/* Run as a shadow by the self-test: return it, if C and CPython both take us for it. */
+static void *identify(void *record) {
+    Shadow *shadow = record;
+    PyThreadState *state = shadow->context.state;
+    bool right = pthread_self() == shadow->thread && PyThreadState_Get() == state &&
+                 PyGILState_GetThisThreadState() == state && !has_released_gil(shadow);
+    Py_BEGIN_ALLOW_THREADS;
+    right = right && has_released_gil(shadow);
+    Py_END_ALLOW_THREADS;
+    return right && this_shadow == shadow ? shadow : NULL;
+}
+
+static const char *test_self(void) {
+    if (Py_Version != PY_VERSION_HEX)
+        return "they were built for another release of Python, so vthreads must be reinstalled";
+    const char *fault = processor_probe();
+    if (fault || (fault = gil_probe()))
+        return fault;
+    Shadow *shadow = shadow_new();
+    if (!shadow)
+        return "their self-test could not start a thread";
+    shadow->orphaned = true; /* so that it ends after the call */
+    Caller caller = {.context.registers.thread_pointer = get_thread_pointer()};
+    gil_bind(&caller.context);
+    PyThreadState *state = PyThreadState_Get();
+    Site site = {.entry = (Entry)(void *)identify};
+    shadow->call = (Call){.site = &site, .arguments = {shadow}, .caller = &caller};
+    if (call_as_shadow(shadow, NULL) != shadow || PyThreadState_Get() != state || this_shadow)
+        return "their self-test failed to switch threads";
+    if (!guard_credentials() || !guard_forks())
+        return "this glibc does not keep its threads as their self-test expects";
+    keep_hashes();
+    return NULL;
+}
+
+static PyObject *start(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *before_fork;
+    if (!PyArg_ParseTuple(args, "O!O!OOOOO", &PyDict_Type, &policy.hosts, &PyType_Type,
+                          &policy.carrier_type, &policy.current_greenlet, &policy.park,
+                          &policy.finish, &policy.warn, &before_fork))
+        return NULL;
+    Py_INCREF(args);
+    interpreter = PyInterpreterState_Get();
+    const char *words[] = {"task",         "carrier",  "ready",     "parent",
+                           "thread_state", "tripwire", "displaced", "vthreads.shadow"};
+    for (size_t index = 0; index < Py_ARRAY_LENGTH(words); index++) {
+        if (!(((PyObject **)&names)[index] = PyUnicode_InternFromString(words[index])))
+            return NULL;
+    }
+    const char *fault = test_self();
+    if (!fault && run_last_before_fork(before_fork))
+        return NULL;
+    return Py_BuildValue("z", fault);
+}
+
+static PyObject *set_limits(PyObject *Py_UNUSED(module), PyObject *args) {
+    double slice;
+    if (!PyArg_ParseTuple(args, "nnd", &policy.most_kept, &policy.most_shadows, &slice))
+        return NULL;
+    policy.time_slice = (int64_t)(slice * 1e9);
+    Py_RETURN_NONE;
+}
+
+static PyObject *counts(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
+    return Py_BuildValue("innl", site_count, shadow_count, kept_count, (long)hand_offs);
+}
+
+static PyObject *py_add_code(PyObject *Py_UNUSED(module), PyObject *args) {
+    unsigned long start, end;
+    int loan;
+    if (!PyArg_ParseTuple(args, "kki", &start, &end, &loan))
+        return NULL;
+    return add_code(start, end, loan) ? Py_NewRef(Py_None) : PyErr_NoMemory();
+}
+
+static PyObject *py_hook_imports(PyObject *Py_UNUSED(module), PyObject *args) {
+    unsigned long start, end;
+    if (!PyArg_ParseTuple(args, "kk", &start, &end))
+        return NULL;
+    hook_imports(_Py_ALIGN_UP(start, sizeof(void *)), _Py_ALIGN_DOWN(end, sizeof(void *)));
+    Py_RETURN_NONE;
+}
+
+static PyObject *record_into(PyObject *Py_UNUSED(module), PyObject *list) {
+    Py_XSETREF(recorded, PyList_Check(list) ? Py_NewRef(list) : NULL);
+    Py_RETURN_NONE;
+}
+
+static PyObject *gate(PyObject *Py_UNUSED(module), PyObject *objects) {
+    for (Py_ssize_t index = 0; index < PyList_Size(objects); index++)
+        gate_object(PyList_GET_ITEM(objects, index));
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *py_gate_calls(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyTypeObject *type;
+    if (!PyArg_ParseTuple(args, "O!", &PyType_Type, &type))
+        return NULL;
+    gate_calls(type, LOAN_THREAD);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_behind_gate(PyObject *Py_UNUSED(module), PyObject *address) {
+    void *pointer = PyLong_AsVoidPtr(address);
+    return PyErr_Occurred() ? NULL : PyLong_FromVoidPtr(behind_gate(pointer));
+}
+
+static PyObject *call(PyObject *Py_UNUSED(module), PyObject *args) {
+    static const Site site = {(Entry)(void *)PyObject_Call, PLAIN, LOAN_THREAD, 0};
+    void *arguments[ARGUMENTS] = {NULL};
+    if (!PyArg_ParseTuple(args, "OO!", &arguments[0], &PyTuple_Type, &arguments[1]))
+        return NULL;
+    return call_through(&site, arguments);
+}
+
+static PyObject *claim_task(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
+    Shadow *shadow = this_shadow;
+    if (!shadow || shadow->state != BUSY || !shadow->call.task)
+        Py_RETURN_NONE;
+    shadow->call.has_host = true;
+    return Py_NewRef(shadow->call.task);
+}
+
+static PyObject *hand_off(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
+    Shadow *shadow = this_shadow;
+    if (!shadow || shadow->forked)
+        Py_RETURN_FALSE;
+    if (move_call(shadow))
+        PyEval_RestoreThread(shadow->context.state);
+    return PyBool_FromLong(stage_of(shadow) >= MOVED);
+}
+
+/* The runner that a context is on. A call that has not been handed off is on its caller's. */
+static Runner *runner_under(Context *context) {
+    Shadow *shadow = context->shadow;
+    bool is_inline = shadow && shadow->state == BUSY && !shadow->forked && stage_of(shadow) < MOVED;
+    return is_inline ? shadow->call.caller->context.runner : context->runner;
+}
+
+static PyObject *whereabouts(PyObject *Py_UNUSED(module), PyObject *ident) {
+    Context *context = context_of(PyLong_AsVoidPtr(ident));
+    if (!context)
+        return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    pthread_mutex_lock(&runners_lock);
+    Runner *runner = runner_under(context);
+    long long clock = runner_clock(runner) + context->clock_offset;
+    pthread_mutex_unlock(&runners_lock);
+    Shadow *shadow = context->shadow;
+    bool in_call = shadow && shadow->state == BUSY && !shadow->forked;
+    pid_t native_id = (in_call ? &shadow->call.caller->context : context)->home.tid;
+    return Py_BuildValue("kiL", born_with(runner)->registers.thread_pointer,
+                         native_id > 0 ? native_id : runner->tid, clock);
+}
+
+static PyObject *py_stand_by(PyObject *Py_UNUSED(module), PyObject *ident) {
+    Shadow *shadow = context_of(PyLong_AsVoidPtr(ident))->shadow;
+    stand_by(shadow);
+    return PyBool_FromLong(shadow->call.forked);
+}
+
+static PyObject *prepare_fork(PyObject *Py_UNUSED(module), PyObject *recalled) {
+    if (recalled == Py_True) {
+        Py_BEGIN_ALLOW_THREADS;
+        context_await_rest(&this_shadow->call.caller->context);
+        Py_END_ALLOW_THREADS;
+    }
+    note_kept_shadow();
+    Py_RETURN_NONE;
+}
+
+static PyObject *dismiss_caller(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
+    runner_ring(this_shadow->call.caller->context.runner);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef methods[] = {{"start", start, METH_VARARGS, NULL},
+                                {"set_limits", set_limits, METH_VARARGS, NULL},
+                                {"counts", counts, METH_NOARGS, NULL},
+                                {"add_code", py_add_code, METH_VARARGS, NULL},
+                                {"hook_imports", py_hook_imports, METH_VARARGS, NULL},
+                                {"record_into", record_into, METH_O, NULL},
+                                {"gate", gate, METH_O, NULL},
+                                {"gate_calls", py_gate_calls, METH_VARARGS, NULL},
+                                {"behind_gate", py_behind_gate, METH_O, NULL},
+                                {"call", call, METH_VARARGS, NULL},
+                                {"claim_task", claim_task, METH_NOARGS, NULL},
+                                {"hand_off", hand_off, METH_NOARGS, NULL},
+                                {"whereabouts", whereabouts, METH_O, NULL},
+                                {"stand_by", py_stand_by, METH_O, NULL},
+                                {"prepare_fork", prepare_fork, METH_O, NULL},
+                                {"dismiss_caller", dismiss_caller, METH_NOARGS, NULL},
+                                {NULL, NULL, 0, NULL}};
+
+PyMODINIT_FUNC PyInit__gates(void) {
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "vthreads._native._gates",
+                                     .m_methods = methods};
+    return PyModuleDef_Init(&definition);
+}

@@ -1,0 +1,138 @@
+/* Sites: the function behind each gate, and putting a gate in a pointer.
+
+   All pointers to one function get the same gate, so that they still compare as equal. A gate is
+   never taken out for good. */
+#include "gates.h"
+
+#include <linux/futex.h>
+#include <sys/mman.h>
+
+enum { INDEX_BITS = 17, PAGE = 4096 };
+
+typedef struct {
+    uintptr_t start, end;
+    Loan loan;
+} Code;
+
+static Site sites[GATE_COUNT];
+static uint16_t site_numbers[1 << INDEX_BITS]; /* a hash table of indexes in `sites`, plus one */
+int site_count;
+static Code *code; /* in order of address */
+static size_t code_count;
+
+static size_t ranges_up_to(uintptr_t address) {
+    size_t low = 0, high = code_count;
+    while (low < high) {
+        size_t middle = (low + high) / 2;
+        if (code[middle].start <= address)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+/* From now on, pointers into this range are gated when they are met. */
+bool add_code(uintptr_t start, uintptr_t end, Loan loan) {
+    Code *longer = realloc(code, (code_count + 1) * sizeof *code);
+    if (!longer)
+        return false;
+    code = longer;
+    size_t at = ranges_up_to(start);
+    memmove(&code[at + 1], &code[at], (code_count++ - at) * sizeof *code);
+    code[at] = (Code){start, end, loan};
+    return true;
+}
+
+Loan loan_at(const void *function) {
+    size_t count = ranges_up_to((uintptr_t)function);
+    return count && (uintptr_t)function < code[count - 1].end ? code[count - 1].loan : LOAN_NONE;
+}
+
+void *behind_gate(void *pointer) {
+    size_t index = ((uintptr_t)pointer - (uintptr_t)gates) / GATE_SIZE;
+    return index < GATE_COUNT ? (void *)sites[index].entry : pointer;
+}
+
+/* The pointer may be among a library's constants. Adding 0 through a futex tells without a fault.
+ */
+void store_pointer(void **where, void *value, bool stays_writable) {
+    int unused = 0;
+    bool constant = syscall(SYS_futex, &unused, FUTEX_WAKE_OP_PRIVATE, 0, 0, where,
+                            FUTEX_OP(FUTEX_OP_ADD, 0, FUTEX_OP_CMP_LT, 0)) < 0;
+    void *page = (void *)((uintptr_t)where / PAGE * PAGE);
+    if (constant && mprotect(page, PAGE, PROT_READ | PROT_WRITE))
+        return;
+    __atomic_store_n(where, value, __ATOMIC_RELEASE);
+    if (constant && !stays_writable)
+        mprotect(page, PAGE, PROT_READ);
+}
+
+void gate_pointer(void **where, Signature signature, size_t slot, Loan loan) {
+    if (loan == LOAN_NONE || !*where || behind_gate(*where) != *where)
+        return;
+    Site wanted = {(Entry)*where, signature, loan, slot};
+    size_t at = scatter((uintptr_t)*where, INDEX_BITS);
+    for (; site_numbers[at]; at = (at + 1) % Py_ARRAY_LENGTH(site_numbers)) {
+        const Site *site = &sites[site_numbers[at] - 1];
+        if (site->entry == wanted.entry && site->signature == signature && site->slot == slot)
+            break;
+    }
+    if (!site_numbers[at]) {
+        if (site_count == GATE_COUNT)
+            return;
+        sites[site_count] = wanted;
+        site_numbers[at] = ++site_count;
+    }
+    store_pointer(where, gates + (site_numbers[at] - 1) * GATE_SIZE, slot != 0);
+}
+
+/* Some functions begin by looking for their own address in a type: NumPy's operators, to decide
+   which operand defers, and Cython's destructors, to decide whether to run `__del__`. So that slot
+   is *opened* for them: it holds the function itself until the next event that we see, which is a
+   return, a release of the GIL, a hand-off or another gate. */
+static struct {
+    PyTypeObject *type;
+    void **slot, *gate;
+} opened[2];
+static int opened_count;
+
+void close_gates(void) {
+    while (opened_count) {
+        __auto_type each = opened[--opened_count];
+        if (*each.slot == behind_gate(each.gate))
+            *each.slot = each.gate;
+        Py_DECREF(each.type);
+    }
+}
+
+static void open_gate(const Site *site, PyObject *operand) {
+    void **slot = slot_of(Py_TYPE(operand), site->slot);
+    if (slot && *slot == gates + (site - sites) * GATE_SIZE) {
+        opened[opened_count].type = (PyTypeObject *)Py_NewRef(Py_TYPE(operand));
+        opened[opened_count].slot = slot;
+        opened[opened_count++].gate = *slot;
+        *slot = (void *)site->entry;
+    }
+}
+
+void *invoke(const Site *site, void **arguments) {
+    if (site->slot) {
+        close_gates();
+        open_gate(site, arguments[0]);
+        if (site->signature == OPERATOR)
+            open_gate(site, arguments[1]);
+    }
+    void *result =
+        site->entry(arguments[0], arguments[1], arguments[2], arguments[3], arguments[4]);
+    close_gates();
+    return result;
+}
+
+void *enter_gate(void *first, void *second, void *third, void *fourth, void *fifth, int index) {
+    PyThreadState *state = PyThreadState_GetUnchecked();
+    if (!state || state->interp != interpreter)
+        return sites[index].entry(first, second, third, fourth, fifth);
+    close_gates();
+    return call_through(&sites[index], (void *[]){first, second, third, fourth, fifth});
+}

@@ -1,0 +1,230 @@
+/* A shadow has a Python thread state of its own, because its carrier needs the other one after a
+   hand-off. For the length of a call the two swap all that belongs to the virtual thread, so that a
+   callback finds its caller's locals, context, hooks, event loop, frames and recursion depth. */
+#include "cpython.h"
+
+#define SWAP(first, second, field)                                                                 \
+    do {                                                                                           \
+        __auto_type held = (first)->field;                                                         \
+        (first)->field = (second)->field;                                                          \
+        (second)->field = held;                                                                    \
+    } while (0)
+
+enum { HEADROOM = 100 };
+
+/* On a new shadow's own thread, without the GIL. */
+PyThreadState *state_new(void) {
+    PyThreadState *state = PyThreadState_New(interpreter);
+#if PY_MINOR_VERSION >= 14
+    if (state)
+        _Py_InitializeRecursionLimits(state);
+#endif
+    return state;
+}
+
+/* asyncio caches the running loop by this number, so it must change with the state's tenant. */
+void state_renumber(PyThreadState *state) {
+#if PY_MINOR_VERSION < 13
+    static uint64_t next = UINT64_C(1) << 62;
+    state->id = next++;
+#endif
+    (void)state;
+}
+
+#if PY_MINOR_VERSION == 11
+/* While a carrier's tripwire is armed it stands in for the trace function. It must stay with the
+   carrier, and the function that it has displaced must go with the thread. */
+static void swap_trace_function(PyObject *task, PyThreadState *caller, PyThreadState *shadow) {
+    if (caller->c_tracefunc) {
+        PyObject *error[3];
+        PyErr_Fetch(&error[0], &error[1], &error[2]);
+        PyObject *record = peek(peek(task, names.carrier), names.thread_state);
+        PyObject *tripwire = peek(record, names.tripwire);
+        bool armed = tripwire && PyLong_AsVoidPtr(tripwire) == caller->c_tracefunc;
+        PyObject *incoming = armed ? PyLong_FromVoidPtr(shadow->c_tracefunc) : NULL;
+        if (incoming) {
+            shadow->c_tracefunc = PyLong_AsVoidPtr(peek(record, names.displaced));
+            PyObject_SetAttr(record, names.displaced, incoming);
+            Py_DECREF(incoming);
+        }
+        PyErr_Restore(error[0], error[1], error[2]);
+        if (incoming)
+            return;
+    }
+    SWAP(caller, shadow, c_tracefunc);
+}
+
+static void refresh_tracing(PyThreadState *state) {
+    bool hooked = !state->tracing && (state->c_tracefunc || state->c_profilefunc);
+    state->cframe->use_tracing = hooked ? 255 : 0;
+}
+#endif
+
+static void swap_thread(Shadow *lent) {
+    PyThreadState *caller = lent->call.caller->context.state, *shadow = lent->context.state;
+    SWAP(caller, shadow, context);
+    caller->context_ver++;
+    shadow->context_ver++;
+    SWAP(caller, shadow, dict);
+    SWAP(caller, shadow, tracing);
+    SWAP(caller, shadow, c_profilefunc);
+    SWAP(caller, shadow, c_profileobj);
+    SWAP(caller, shadow, c_traceobj);
+    SWAP(caller, shadow, async_gen_firstiter);
+    SWAP(caller, shadow, async_gen_finalizer);
+    SWAP(caller, shadow, coroutine_origin_tracking_depth);
+#if PY_MINOR_VERSION == 11
+    swap_trace_function(lent->call.task, caller, shadow);
+    refresh_tracing(caller);
+    refresh_tracing(shadow);
+    SWAP(caller, shadow, curexc_type);
+    SWAP(caller, shadow, curexc_value);
+    SWAP(caller, shadow, curexc_traceback);
+#else
+    SWAP(caller, shadow, c_tracefunc);
+    SWAP(caller, shadow, current_exception);
+#endif
+#if PY_MINOR_VERSION >= 13
+    SWAP(caller, shadow, threading_local_key);
+    SWAP(caller, shadow, threading_local_sentinel);
+    SWAP((_PyThreadStateImpl *)caller, (_PyThreadStateImpl *)shadow, asyncio_running_loop);
+#endif
+#if PY_MINOR_VERSION >= 14
+    SWAP((_PyThreadStateImpl *)caller, (_PyThreadStateImpl *)shadow, asyncio_running_task);
+#endif
+}
+
+/* Return the instruction that makes the call. */
+const void *lend_thread(Shadow *lent) {
+    PyThreadState *caller = lent->call.caller->context.state, *shadow = lent->context.state;
+    swap_thread(lent);
+    shadow->py_recursion_remaining = caller->py_recursion_remaining;
+    _PyErr_StackItem *handled = caller->exc_info;
+    while ((!handled->exc_value || handled->exc_value == Py_None) && handled->previous_item)
+        handled = handled->previous_item;
+    shadow->exc_state.exc_value = Py_XNewRef(handled->exc_value);
+    /* An incomplete frame may lie on the caller's C stack, which greenlet reuses once it parks. */
+    _PyInterpreterFrame *frame = FRAME(caller);
+    while (frame && _PyFrame_IsIncomplete(frame))
+        frame = frame->previous;
+    lent->call.own_frame = FRAME(shadow);
+    lent->call.frame = FRAME(shadow) = frame;
+    return frame ? frame->instr_ptr : NULL;
+}
+
+void return_thread(Shadow *lent) {
+    PyThreadState *shadow = lent->context.state;
+    swap_thread(lent);
+    FRAME(shadow) = lent->call.own_frame;
+    Py_CLEAR(shadow->exc_state.exc_value);
+}
+
+/* From 3.12 a greenlet that is switched out has the links between its frames rewritten to skip the
+   C stack, and the true links put in their frame objects. The caller's frames lie beneath both the
+   caller and the callbacks, so if a callback runs greenlets they are rewritten twice and the true
+   links are lost. This returns pairs of a frame and its true link, up to a NULL. */
+void **save_links(const Shadow *lent) {
+    size_t count = 0;
+    _PyInterpreterFrame *top = PY_MINOR_VERSION >= 12 ? lent->call.frame : NULL, *frame;
+    for (frame = top; frame; frame = frame->previous)
+        count++;
+    for (frame = FRAME(lent->context.state); frame && frame != top;)
+        frame = frame->previous;
+    bool rewritten = frame != top; /* the callback is on a greenlet that does not lead here */
+    void **links = PyMem_Calloc(2 * count + 1, sizeof *links), **next = links;
+    for (frame = top; frame && links; frame = frame->previous) {
+        *next++ = frame;
+        *next++ = rewritten ? *(void **)frame->frame_obj->_f_frame_data : frame->previous;
+    }
+    return links;
+}
+
+void restore_links(void **links) {
+    for (void **pair = links; pair && *pair; pair += 2)
+        ((_PyInterpreterFrame *)pair[0])->previous = pair[1];
+    PyMem_Free(links);
+}
+
+/* For the watcher: whether Python code is running above the call. */
+bool is_in_callback(const Shadow *shadow) {
+    volatile PyThreadState *state = shadow->context.state;
+#if PY_MINOR_VERSION >= 13
+    return state->current_frame != shadow->call.frame;
+#else
+    return state->cframe != &state->root_cframe;
+#endif
+}
+
+static void add_room(PyThreadState *state, int calls) {
+    state->py_recursion_remaining += calls;
+#if PY_MINOR_VERSION == 12 || PY_MINOR_VERSION == 13
+    state->c_recursion_remaining += calls;
+#endif
+}
+
+/* Between these two CPython can be called, whatever the depth and whatever error is pending. */
+Aside step_aside(PyThreadState *state) {
+    Aside aside = {state, {NULL}};
+    if (PyErr_Occurred())
+        PyErr_Fetch(&aside.error[0], &aside.error[1], &aside.error[2]);
+    add_room(state, HEADROOM);
+    return aside;
+}
+
+void step_back(const Aside *aside) {
+    add_room(aside->state, -HEADROOM);
+    if (aside->error[0] || PyErr_Occurred())
+        PyErr_Restore(aside->error[0], aside->error[1], aside->error[2]);
+}
+
+/* Call one of the policy's functions, inside an atomic section. */
+bool call_policy(PyObject *function, PyObject *const *arguments, size_t count) {
+    PyThreadState *state = PyThreadState_Get();
+    Aside aside = step_aside(state);
+    int tracing = state->tracing;
+    state->tracing = IN_SECTION - 1;
+    PyThreadState_EnterTracing(state);
+    PyObject *result = PyObject_Vectorcall(function, arguments, count, NULL);
+    if (!result)
+        PyErr_WriteUnraisable(function);
+    state->tracing = tracing + 1;
+    PyThreadState_LeaveTracing(state);
+    step_back(&aside);
+    Py_XDECREF(result);
+    return result != NULL;
+}
+
+/* The rest is for the child of a fork, where CPython frees every listed state but the current. */
+
+void state_unlist(PyThreadState *state) {
+    if (state->prev)
+        state->prev->next = state->next;
+    else if (interpreter->threads.head == state)
+        interpreter->threads.head = state->next;
+    if (state->next)
+        state->next->prev = state->prev;
+    state->prev = state->next = NULL;
+}
+
+/* Call it as the context. The fork has made `PyGILState_Ensure` forget which state that has. */
+void state_rebind(PyThreadState *state) {
+#if PY_MINOR_VERSION < 15
+    PyThread_tss_set(&_PyRuntime.autoTSSkey, state);
+#endif
+    (void)state;
+}
+
+void state_become_main(PyThreadState *state) {
+    state_rebind(state);
+    _PyRuntime.main_thread = state->thread_id;
+#if PY_MINOR_VERSION >= 13
+    _PyRuntime.main_tstate = state;
+#endif
+}
+
+/* `os.register_at_fork` can only add a hook that runs before those added earlier. */
+int run_last_before_fork(PyObject *hook) {
+    if (!interpreter->before_forkers && !(interpreter->before_forkers = PyList_New(0)))
+        return -1;
+    return PyList_Insert(interpreter->before_forkers, 0, hook);
+}
