@@ -10,7 +10,7 @@ Locks, sockets and the toolkit are built on them as a user could build them:
             waiter.wait(deadline)
 """
 
-from vthreads._core import lifecycle, notices
+from vthreads._core import lifecycle, notices, shadows
 from vthreads._core.cancellation import Alarm, NoPreemption, Shield, postpone
 from vthreads._core.current import (
     Pinned,
@@ -105,4 +105,5 @@ __all__ = [
     "number_of",
     "parked_frame",
     "pins",
+    "shadows",
 ]

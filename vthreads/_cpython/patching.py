@@ -81,15 +81,21 @@ def rebind(owner: object, name: str, value: object) -> None:
     _undo.append(lambda: _assign(owner, name, previous))
 
 
+def tracked_objects() -> list[object]:
+    """As `gc.get_objects`, with the frozen ones."""
+    frozen = gc.get_freeze_count() > _FROZEN_AT_START
+    if frozen:
+        gc.unfreeze()
+    objects = gc.get_objects()
+    if frozen:
+        gc.freeze()
+    return objects
+
+
 def redirect_bound_methods() -> None:
     """Reach methods that were bound before their C type was patched, as `Condition` binds them."""
     owners = tuple({owner for owner, _ in _replaced_methods})
-    frozen = gc.get_freeze_count() > _FROZEN_AT_START  # such objects are not listed
-    if frozen:
-        gc.unfreeze()
-    built_ins = [each for each in gc.get_objects() if type(each) is BuiltinFunctionType]
-    if frozen:
-        gc.freeze()
+    built_ins = [each for each in tracked_objects() if type(each) is BuiltinFunctionType]
     for found in built_ins:
         instance = found.__self__
         if issubclass(type(instance), owners):

@@ -23,6 +23,7 @@ _Transfer = Callable[[int, Sequence[Any], int, int], int]
 
 _HERE = ctypes.c_int64(-1)
 _iovec, _first_byte = struct.Struct("PN").pack, ctypes.c_char.from_buffer
+_libc = ctypes.CDLL(None, use_errno=True)  # As a global, it is known as ours and gets no gate.
 
 
 def _unsupported(fd: int, buffers: Sequence[Any], offset: int, flags: int) -> int:
@@ -30,7 +31,7 @@ def _unsupported(fd: int, buffers: Sequence[Any], offset: int, flags: int) -> in
 
 
 def _through_libc(name: str, writable: bool) -> _Transfer:
-    call = getattr(ctypes.CDLL(None, use_errno=True), name, None)
+    call = getattr(_libc, name, None)
     if sys.platform != "linux" or call is None:
         return _unsupported
     call.restype = ctypes.c_ssize_t

@@ -15,6 +15,7 @@ from vthreads._core import (
     innermost_frames,
     known_hosts,
     runtime,
+    shadows,
 )
 from vthreads._cpython import async_exceptions
 from vthreads._cpython.patching import wrap
@@ -41,7 +42,9 @@ def _on_os_thread(original: Callable[..., Any]) -> Callable[..., Any]:
             if not found and task is None:
                 raise ProcessLookupError(3, "No such thread")
             carrier = task and (carrier_of(task) or runtime.carriers()[0])
-            ident = found[0] if found else carrier.idle_task.ident or get_ident()  # type: ignore[union-attr]
+            ident = found[-1] if found else carrier.idle_task.ident or get_ident()  # type: ignore[union-attr]
+            if moved := shadows.whereabouts(ident):
+                ident = moved.ident
         return original(ident, *args)
 
     return call
