@@ -10,3 +10,15 @@ class Interrupted(BaseException):
     __module__ = "vthreads"
 
     _alarm: object = None  # the block that will turn this into its own error, if any
+
+
+class Serialized(Exception):  # noqa: N818 (an outcome, like `Interrupted`)
+    """The outcome of a thread that `park_and_serialize` has saved and ended."""
+
+    __module__ = "vthreads"
+
+
+class SerializationError(Exception):
+    """A thread cannot be saved, or saved bytes cannot be resumed. The message says why."""
+
+    __module__ = "vthreads"

@@ -16,7 +16,7 @@ from typing import Any
 from vthreads import _core
 from vthreads._core import Pool, Task, atomic, current_host, next_ident, runtime
 from vthreads._cpython.threads import INHERITS_CONTEXT, given_context, stdlib
-from vthreads._errors import Interrupted
+from vthreads._errors import Interrupted, Serialized
 from vthreads._sync import waits
 from vthreads._sync.lock import deadline_of
 
@@ -48,7 +48,7 @@ def is_daemon(parent: Task) -> bool:
 
 def report(thread: Any, error: BaseException, handler: Callable[..., object] | None = None) -> None:
     """Tell of a thread's uncaught exception, which is being handled. This never raises."""
-    if isinstance(error, Interrupted):
+    if isinstance(error, Interrupted | Serialized):
         return
     try:
         if handler is not None:
