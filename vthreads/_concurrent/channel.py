@@ -249,6 +249,7 @@ class Channel(Generic[T]):
     def __iter__(self) -> Iterator[T]:
         return self
 
+    @atomic_step
     def __next__(self) -> T:
         try:
             return self.receive()

@@ -5,7 +5,7 @@ A task's state has class-level defaults and prefixed names, so that a subclass n
 """
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextvars import Context, copy_context
 from functools import partial
 from typing import Any, Generic, Self, TypeVar, overload
@@ -22,6 +22,10 @@ T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 _common: dict[int, Crew] = {}  # by process; no lock, which `os.fork` could leave held
+
+
+# A profile hook is not told of this call, so it cannot raise between the pop and its result.
+_pop: Callable[[list[Context]], Context] = partial(list.pop)
 
 
 def _common_crew() -> Crew:
@@ -97,7 +101,8 @@ class ForkJoinTask(Generic[T_co]):
             elif self._fj_ticket is None:
                 self._fj_ticket = [copy_context()]
                 self._fj_help(worker)
-            elif self._fj_ticket and worker and lane and lane.crew is worker.lane.crew:
+            # A task with no lane has not been queued, so nobody else is going to run it.
+            elif self._fj_ticket and (not lane or (worker and lane.crew is worker.lane.crew)):
                 self._fj_help(worker)
             if not self._fj_done:
                 self._fj_wait(None)
@@ -147,21 +152,24 @@ class ForkJoinTask(Generic[T_co]):
     @atomic_step
     def _fj_execute(self, worker: Worker | None) -> None:
         """Run the task, unless somebody else has begun it."""
+        context = None
+        current_task()  # Recording a failure goes this deep, so meet the recursion limit first.
+        depth = 0 if worker is None else worker.depth
         try:
-            context = self._fj_ticket.pop()  # type: ignore[union-attr]
-        except IndexError:
-            return
-        if worker is not None:
-            worker.depth += 1
-        try:
-            value = context.run(_compute, self)
+            context = _pop(self._fj_ticket or [])
+            if worker is not None:
+                worker.depth = depth + 1
+            self._fj_returned(context.run(_compute, self))
         except BaseException as error:
+            if context is None and isinstance(error, IndexError):
+                return
+            if context is None or (self._fj_done and not isinstance(self, CountedCompleter)):
+                self._fj_wake()
+                raise  # It has come from a hook, before or after the task's own code.
             self._fj_fail(error, worker.lane.crew if worker else None)
-        else:
-            self._fj_returned(value)
         finally:
             if worker is not None:
-                worker.depth -= 1
+                worker.depth = depth
 
     @atomic_step
     def _fj_returned(self, value: object) -> None:

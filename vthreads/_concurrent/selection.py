@@ -7,7 +7,7 @@ from random import Random
 from typing import Any, TypeVar
 
 from vthreads._concurrent.channel import CLOSED, Branch, Case
-from vthreads._core import Waiter, atomic, current_host
+from vthreads._core import Waiter, atomic, atomic_step, current_host
 from vthreads._sync.lock import Lock
 from vthreads._sync.waits import deadline_after
 
@@ -23,6 +23,7 @@ class _Selection(tuple[Case[Any], ...]):
         return f"select({', '.join(map(repr, self))})"
 
 
+@atomic_step
 def select(*cases: Case[T], timeout: float | None = None) -> tuple[int, T]:
     """Wait until one case can go ahead, and do that one alone. Return its index and its value.
 
