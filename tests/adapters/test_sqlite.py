@@ -269,7 +269,7 @@ def test_transactions_blobs_backups_and_subclasses(alone, connect):
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 def test_a_dropped_connection_is_forgotten(alone):
     key = alone(lambda: id(sqlite3.connect(":memory:"))).result(PATIENCE)
-    until(lambda: gc.collect() >= 0 and key not in sqlite._sessions)
+    until(lambda: gc.collect() >= 0 and key not in sqlite._states)
 
 
 def test_a_connection_from_before_patching_is_compensated():

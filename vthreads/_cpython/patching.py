@@ -11,7 +11,7 @@ import gc
 import os
 from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 from vthreads._cpython import capi, interpreter
 
@@ -19,9 +19,9 @@ T = TypeVar("T")
 
 _IMMUTABLE_TYPE = 1 << 8
 _FLAGS_OFFSET = capi.HEADER + 19 * capi.WORD  # PyTypeObject.tp_flags
-_DEFINITION, _SELF, _VECTORCALL = 0, 1, 4  # words of PyCFunctionObject
+_DEFINITION, _SELF, _VECTORCALL = 0, 1, 4  # These index the words of a `PyCFunctionObject`.
 _MISSING = object()
-_FROZEN_AT_START = 1000  # 3.12 counts a few hundred immortal objects as frozen
+_FROZEN_AT_START = 1000  # Python 3.12 counts a few hundred immortal objects as frozen.
 
 _NO_ARGUMENTS, _ONE_ARGUMENT, _ANY_ARGUMENTS = 4, 8, 3  # PyMethodDef.ml_flags
 # For each way of calling, a C function with that signature which calls a special method of its
@@ -35,9 +35,8 @@ _new_builtin = capi.function("PyCMethod_New", ctypes.py_object, *[ctypes.c_void_
 _allocate = capi.function("PyMem_RawMalloc", ctypes.c_void_p, ctypes.c_size_t)
 
 _undo: list[Callable[[], object]] = []
-_replaced_methods: dict[
-    tuple[type, str], Callable[..., object]
-] = {}  # not yet applied to bound methods
+# These replacements have not yet been applied to methods that were already bound.
+_replaced_methods: dict[tuple[type, str], Callable[..., object]] = {}
 
 
 def original(function: T) -> T:
@@ -67,11 +66,11 @@ def replace(owner: object, name: str, replacement: Callable[..., object]) -> Non
         rebind(owner, name, replacement)
 
 
-def wrap(owner: object, name: str, make: Callable[[Any], Any]) -> None:
+def wrap(owner: object, name: str, make: Callable[..., object]) -> None:
     """Replace `owner.name` by `make(the original)`, if this platform has it."""
     current = getattr(owner, name, None)
     if current is not None:
-        replace(owner, name, make(original(current)))
+        replace(owner, name, cast("Callable[..., object]", make(original(current))))
 
 
 def rebind(owner: object, name: str, value: object) -> None:
@@ -143,7 +142,7 @@ def _redirect(function: BuiltinFunctionType, replacement: Callable[..., object])
     target = kind(getattr(home, "__name__", "builtins"))
     interpreter.share(target)
     supported = [group for group in _CAPABILITIES if function in group]
-    for group in supported:  # a built-in's hash follows its entry point
+    for group in supported:  # A built-in's hash changes with its entry point.
         group.remove(function)
     _undo.append(_point(function, target, flags))
     for group in supported:
@@ -153,7 +152,7 @@ def _redirect(function: BuiltinFunctionType, replacement: Callable[..., object])
 def _redirect_bound(method: BuiltinFunctionType, replacement: Callable[..., object]) -> None:
     instance = method.__self__
     _point(method, MethodType(replacement, instance), _ANY_ARGUMENTS)
-    capi.decref(id(instance))  # its reference moved to the new `__self__`
+    capi.decref(id(instance))  # The new `__self__` holds the instance now.
 
 
 def _flags(definition: int) -> ctypes.c_int:
@@ -176,7 +175,11 @@ def _point(function: BuiltinFunctionType, target: object, flags: int) -> Callabl
 
     before = fields[_DEFINITION], fields[_SELF], fields[_VECTORCALL]
     write(definition, id(target), 0 if flags == _ANY_ARGUMENTS else before[2])
-    return lambda kept=function: write(*before)  # type: ignore[misc]
+
+    def undo(keep_alive: object = function) -> None:
+        write(*before)
+
+    return undo
 
 
 _CAPABILITIES: tuple[set[Callable[..., object]], ...] = (

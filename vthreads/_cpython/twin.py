@@ -7,6 +7,7 @@ descriptor is one store, and making one takes no descriptor, so it works when no
 
 import _socket
 import functools
+import weakref
 
 from vthreads._cpython import capi
 
@@ -32,7 +33,7 @@ family_of, type_of, _protocol_of = (
 class Twin(_socket.socket):
     """Put the descriptor in `fields[0]`, then call `_socket.socket`'s original methods on it."""
 
-    __slots__ = ("fields",)
+    __slots__ = ("__weakref__", "fields")
 
     def __init__(self) -> None:
         memory = capi.memory(id(self) + capi.HEADER, _SIZE)
@@ -46,8 +47,19 @@ class Twin(_socket.socket):
         fields[3] = _protocol_of(sock)
         return self
 
-    def __del__(self) -> None:
-        """The descriptor is borrowed, so nothing is closed."""
+    def stand_in_for(self, sock: _socket.socket, connection: object) -> None:
+        """Make an `_ssl._SSLSocket` use this twin. Its first field refers weakly to `sock`."""
+        field = capi.words(id(connection) + capi.HEADER, 1)
+        known, new = [id(each) for each in weakref.getweakrefs(sock)], weakref.ref(self)
+        capi.incref(new)
+        unused = id(new)
+        if field[0] in known:  # Otherwise another thread's call has already replaced it.
+            field[0], unused = unused, field[0]
+        capi.decref(unused)
+
+    # The descriptor is borrowed, so nothing is closed. A finalizer written in Python would swallow
+    # the exception of any signal handler that ran inside it.
+    __del__ = int
 
 
 _spares: list[Twin] = []

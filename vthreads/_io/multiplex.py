@@ -6,8 +6,9 @@ poll object does not reach a call in progress. The same holds here.
 
 import errno
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol, Self, TypeVar
 
 from vthreads._core import Duplicate, before_close, current_host, wait_fd, wait_fds
 from vthreads._cpython import objects
@@ -16,9 +17,28 @@ from vthreads._os import unpatched
 from vthreads._os.poller import READ, URGENT, WRITE
 from vthreads._os.unpatched import monotonic
 
-_select: Callable[..., Sequence[list[Any]]] = unpatched.select.select
+
+class _Queue(Protocol):
+    """An epoll or kqueue object."""
+
+    @property
+    def closed(self) -> bool: ...
+
+    def close(self) -> None: ...
+
+    def fileno(self) -> int: ...
+
+    @classmethod
+    def fromfd(cls, fd: int, /) -> Self: ...
+
+
+Answer = TypeVar("Answer", bound=Sequence[object])
+_select: Callable[..., Sequence[list[object]]] = unpatched.select.select
 _polling: set[int] = set()  # ids of the poll objects that some thread is parked in
-_LONGEST = 9_223_372_036  # seconds: CPython counts nanoseconds in 64 bits
+_LONGEST = 9_223_372_036  # CPython counts nanoseconds in 64 bits, which hold this many seconds.
+# From 3.15 `poll` calls `ppoll`, whose timeout is not a C int of milliseconds.
+_HAS_PPOLL = sys.version_info >= (3, 15) and sys.platform != "darwin"
+_LONGEST_POLL = 1000 * _LONGEST if _HAS_PPOLL else 2**31 - 1
 
 
 def _parks() -> bool:
@@ -36,11 +56,13 @@ def _waiting_time(timeout: Any, longest: float) -> float | None:
     return length if 0 < length <= longest else None
 
 
-def _is_negative(timeout: Any) -> bool:
+def _is_negative(timeout: object) -> bool:
     return isinstance(timeout, (int, float)) and -(2**31) <= timeout < 0
 
 
-def _repeat(ask: Callable[[], Any], files: dict[int, int], seconds: float | None, on: str) -> Any:
+def _repeat(
+    ask: Callable[[], Answer], files: dict[int, int], seconds: float | None, on: str
+) -> Answer:
     """The first asking has found nothing."""
     deadline = None if seconds is None else monotonic() + seconds
     while True:
@@ -50,11 +72,19 @@ def _repeat(ask: Callable[[], Any], files: dict[int, int], seconds: float | None
             return answer
 
 
-def select(readers: Any, writers: Any, urgent: Any, timeout: Any = None, /) -> Any:
+def select(
+    readers: Iterable[object],
+    writers: Iterable[object],
+    urgent: Iterable[object],
+    timeout: object = None,
+    /,
+) -> Sequence[list[object]]:
     seconds = _waiting_time(timeout, _LONGEST)
     if not _parks() or (seconds is None and timeout is not None):
         return _select(readers, writers, urgent, timeout)
-    given = [each if type(each) is list else list(each) for each in (readers, writers, urgent)]
+    given: list[list[Any]] = [
+        each if type(each) is list else list(each) for each in (readers, writers, urgent)
+    ]
     answer = _select(*given, 0)
     if any(answer):
         return answer
@@ -65,7 +95,7 @@ def select(readers: Any, writers: Any, urgent: Any, timeout: Any = None, /) -> A
         for fd in group:
             files[fd] = files.get(fd, 0) | events
 
-    def ask() -> tuple[list[Any], ...]:
+    def ask() -> tuple[list[object], ...]:
         try:
             ready = _select(*numbers, 0)
         except OSError as error:
@@ -80,10 +110,10 @@ def select(readers: Any, writers: Any, urgent: Any, timeout: Any = None, /) -> A
     return _repeat(ask, files, seconds, "select")
 
 
-def poll(poller: Any, timeout: Any = None, /) -> Any:
+def poll(poller: "unpatched.select.poll", timeout: float | None = None, /) -> list[tuple[int, int]]:
     if id(poller) in _polling:
         raise RuntimeError("concurrent poll() invocation")
-    milliseconds = _waiting_time(timeout, 2**31 - 1)
+    milliseconds = _waiting_time(timeout, _LONGEST_POLL)
     endless = timeout is None or _is_negative(timeout)
     if not _parks() or not (milliseconds or endless):
         return unpatched.poll(poller, timeout)
@@ -101,7 +131,9 @@ def poll(poller: Any, timeout: Any = None, /) -> Any:
         _polling.discard(id(poller))
 
 
-def _repeat_on(queue: Any, ask: Callable[[Any], Any], seconds: float | None, on: str) -> Any:
+def _repeat_on(
+    queue: _Queue, ask: Callable[[_Queue], Answer], seconds: float | None, on: str
+) -> Answer:
     """For an epoll or kqueue object, which is itself a descriptor."""
     deadline = None if seconds is None else monotonic() + seconds
     given = queue
@@ -117,8 +149,8 @@ def _repeat_on(queue: Any, ask: Callable[[Any], Any], seconds: float | None, on:
             queue.close()
 
 
-def epoll_poll(method: Callable[..., Any]) -> Callable[..., Any]:
-    def poll(poller: Any, /, timeout: Any = None, maxevents: int = -1) -> Any:
+def epoll_poll(method: Callable[..., Answer]) -> Callable[..., Answer]:
+    def poll(poller: _Queue, /, timeout: object = None, maxevents: int = -1) -> Answer:
         seconds = _waiting_time(timeout, (2**31 - 1) / 1000)
         if not _parks() or not (seconds or timeout is None or _is_negative(timeout)):
             return method(poller, timeout, maxevents)
@@ -129,8 +161,10 @@ def epoll_poll(method: Callable[..., Any]) -> Callable[..., Any]:
     return poll
 
 
-def kqueue_control(method: Callable[..., Any]) -> Callable[..., Any]:
-    def control(queue: Any, changes: Any, maxevents: int, timeout: Any = None, /) -> Any:
+def kqueue_control(method: Callable[..., Answer]) -> Callable[..., Answer]:
+    def control(
+        queue: _Queue, changes: object, maxevents: int, timeout: object = None, /
+    ) -> Answer:
         seconds = _waiting_time(timeout, _LONGEST)
         if not _parks() or not maxevents or (seconds is None and timeout is not None):
             return method(queue, changes, maxevents, timeout)
@@ -141,8 +175,8 @@ def kqueue_control(method: Callable[..., Any]) -> Callable[..., Any]:
     return control
 
 
-def closing(method: Callable[[Any], None]) -> Callable[[Any], None]:
-    def close(queue: Any, /) -> None:
+def closing(method: Callable[[_Queue], None]) -> Callable[[_Queue], None]:
+    def close(queue: _Queue, /) -> None:
         if not queue.closed:
             before_close(queue.fileno())
         method(queue)

@@ -1,12 +1,11 @@
 """Calls that need only a decision: in place, or on a compensating carrier."""
 
 import os
-from typing import Any
 
 from vthreads._core import blocking, blocking_unbounded, current_host
 from vthreads._io.calls import Call, Policy
 
-_compensated: list[int] = []  # the id of the object of each method call that is compensated
+_compensated: list[int] = []  # It has the id of each object that is in a compensated call.
 
 
 def waits(original: Call) -> Call:
@@ -34,7 +33,7 @@ def works_from(least: int, position: int = 0, keyword: str = "data") -> Policy:
     """As `works`, if an argument is a number or a buffer of at least `least`."""
 
     def policy(original: Call) -> Call:
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: object, **kwargs: object) -> object:
             if _size(args[position] if len(args) > position else kwargs.get(keyword)) < least:
                 return original(*args, **kwargs)
             return blocking(original, *args, **kwargs)
@@ -48,7 +47,7 @@ def method_works_from(least: int) -> Policy:
     """As `works_from`, for an object with a C lock: no call waits for that on a carrier."""
 
     def policy(original: Call) -> Call:
-        def call(self: object, /, *args: Any, **kwargs: Any) -> Any:
+        def call(self: object, /, *args: object, **kwargs: object) -> object:
             size = _size(args[0] if args else kwargs.get("data"))
             if size < least and id(self) not in _compensated:
                 return original(self, *args, **kwargs)
@@ -66,7 +65,7 @@ def method_works_from(least: int) -> Policy:
 def reads_terminal(original: Call) -> Call:
     """`input` reads a terminal in C. Anything else it reads through `sys.stdin`, which parks."""
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         if current_host().is_carrier and os.isatty(0):
             return blocking_unbounded(original, *args, **kwargs)
         return original(*args, **kwargs)

@@ -1,8 +1,9 @@
 """sqlite3: statements known to be quick run in place, and all else is compensated.
 
-A statement is shipped until it has been seen to be quick. In place, two things keep it from
+A statement is compensated until it has been seen to be quick. In place, two things keep it from
 holding the carrier after all. The busy timeout is 0, and a statement that finds the database
-locked is shipped and tried again. And a progress handler lets other threads run if it goes on.
+locked is tried again on a compensating carrier. A progress handler lets other threads run if the
+statement takes long.
 
 A connection's calls run on various OS threads, so C's `check_same_thread` is off and the check is
 made here. Threads take turns on a connection, since C would wait for its mutex on the carrier, or
@@ -15,7 +16,7 @@ import re
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
-from types import ModuleType, SimpleNamespace
+from types import GetSetDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
 from vthreads._config import FREE_THREADED
@@ -25,8 +26,8 @@ from vthreads._io.files.pace import SLOW, Pace
 from vthreads._os.unpatched import monotonic
 from vthreads._sync.lock import RLock
 
-_BUSY = 5  # the low byte of an error code
-_STEPS_PER_LOOK = 100_000  # of SQLite's virtual machine: a few milliseconds
+_BUSY = 5  # This is `SQLITE_BUSY`, the low byte of an error code.
+_STEPS_PER_LOOK = 100_000  # SQLite's virtual machine takes a few milliseconds for these.
 _MOST_REMEMBERED = 4096
 _LITERAL = r"'[^']*'|\b\d+\b"
 _READS = {"select", "values"}
@@ -34,7 +35,7 @@ _REPEATABLE = {"insert", "update", "delete", "replace", "with", "begin", "commit
 _REPEATABLE |= {"rollback", "savepoint", "release", *_READS}
 _StatementCache = type(functools.cache(id))
 
-_c = SimpleNamespace()  # the module's classes, and their methods from before patching
+_c = SimpleNamespace()  # It holds the module's classes, and their unpatched methods.
 
 
 def start(module: ModuleType) -> None:
@@ -59,17 +60,18 @@ class _Statement:
 
     def __init__(self, text: str) -> None:
         words = re.findall(r"\w+", text.lower()) or [""]
-        # None: never in place, since it could not be tried again, or it calls the user's code.
+        # A step whose pace is None never runs in place, because it could not be tried again
+        # or it calls the user's code.
         safe = words[0] in _REPEATABLE and _callback_names.isdisjoint(words)
         self.run = Pace(1) if safe else None
-        safe = safe and "returning" not in words  # the last row commits, which may have to wait
+        safe = safe and "returning" not in words  # Its last row commits, which may wait.
         self.one_row = Pace(1) if safe else None
         self.all_rows = Pace(1) if safe else None
         self.attaches = words[0] == "attach"
 
 
 _callback_names: set[str] = set()
-_statements: dict[str, _Statement] = {}  # by text, with and without its literals
+_statements: dict[str, _Statement] = {}  # The key is the text, with or without its literals.
 _UNKNOWN = _Statement("")
 
 
@@ -89,19 +91,28 @@ def note_callback(name: str) -> None:
         _statements.clear()
 
 
-class _Session:
+class _ConnectionState:
     """Our state for one connection. `turn` guards it."""
 
-    __slots__ = ("anchor", "cursors", "in_place", "listing", "owner", "ships", "timeout", "turn")
+    __slots__ = (
+        "anchor",
+        "cursors",
+        "in_place",
+        "listing",
+        "owner",
+        "compensates",
+        "timeout",
+        "turn",
+    )
 
-    def __init__(self, owner: int | None, ships: bool) -> None:
-        self.owner = owner  # the only thread that may use it
-        self.ships = ships  # whether nothing may run in place
+    def __init__(self, owner: int | None, compensates: bool) -> None:
+        self.owner = owner  # If it is not None, only this thread may use the connection.
+        self.compensates = compensates  # If so, nothing may run in place.
         self.turn = RLock()
-        self.listing = RLock()  # held to make a cursor, which must not wait for another's query
-        self.cursors: dict[int, _Statement] = {}  # by id
-        self.in_place = False  # whether it is set up for that
-        self.timeout = 0  # the user's, while it is
+        self.listing = RLock()  # Making a cursor holds this, so as not to wait for a query.
+        self.cursors: dict[int, _Statement] = {}  # This is each cursor's statement, by its id.
+        self.in_place = False  # The connection is set up for calls in place.
+        self.timeout = 0  # This is the user's busy timeout, while the real one is 0.
         self.anchor: object = None
 
     def check_thread(self) -> None:
@@ -112,7 +123,7 @@ class _Session:
                 f" object was created in thread id {self.owner} and this is thread id {ident}."
             )
 
-    def set_up(self, connection: Any, in_place: bool) -> None:
+    def set_up(self, connection: object, in_place: bool) -> None:
         if in_place == self.in_place:
             return
         cursor = _c.Cursor.__new__(_c.Cursor)
@@ -123,7 +134,9 @@ class _Session:
         _c.set_progress_handler(connection, yield_if_overrun if in_place else None, _STEPS_PER_LOOK)
         self.in_place = in_place
 
-    def call(self, connection: Any, pace: Pace | None, fn: Call, args: Any) -> Any:
+    def call(
+        self, connection: object, pace: Pace | None, fn: Call, args: tuple[object, ...]
+    ) -> object:
         """Call `fn(*args)`, in place if `pace` allows."""
         host = current_host()
         if self.owner is None:
@@ -133,8 +146,15 @@ class _Session:
             self.check_thread()
         return self._call(host.is_carrier, connection, pace, fn, args)
 
-    def _call(self, switches: bool, connection: Any, pace: Pace | None, fn: Call, args: Any) -> Any:
-        if switches and pace is not None and not pace.owed and not self.ships:
+    def _call(
+        self,
+        on_carrier: bool,
+        connection: object,
+        pace: Pace | None,
+        fn: Call,
+        args: tuple[object, ...],
+    ) -> object:
+        if on_carrier and pace is not None and not pace.owed and not self.compensates:
             if not self.in_place:
                 self.set_up(connection, True)
             began = monotonic()
@@ -148,69 +168,69 @@ class _Session:
                     pace.ended_late(began)
         if self.in_place:
             self.set_up(connection, False)
-        if not switches:
+        if not on_carrier:
             return fn(*args)
         if pace is None:
             return blocking_unbounded(fn, *args)
         result = blocking_unbounded(pace.timed, fn, *args)
-        pace.pay()  # only now, so that no other thread runs it in place before it has been timed
+        pace.pay()  # This comes last, so that no thread runs it in place before it has been timed.
         return result
 
 
-_sessions: dict[int, _Session] = {}  # by the connection's id
+_states: dict[int, _ConnectionState] = {}  # The key is the connection's id.
 
 
-def _register(connection: Any, session: _Session) -> _Session:
+def _register(connection: object, state: _ConnectionState) -> _ConnectionState:
     # A connection takes no weak reference, but its cache of statements does, and dies with it.
     key = id(connection)
 
     def forget(anchor: object) -> None:
-        if getattr(_sessions.get(key), "anchor", None) is anchor:
-            del _sessions[key]
+        if getattr(_states.get(key), "anchor", None) is anchor:
+            del _states[key]
 
     for part in gc.get_referents(connection):
         if type(part) is _StatementCache and part.__wrapped__ is connection:
-            session.anchor = weakref.ref(part, forget)
-            return _sessions.setdefault(key, session)
-    return session  # it is not open, so its calls only raise
+            state.anchor = weakref.ref(part, forget)
+            return _states.setdefault(key, state)
+    return state  # The connection is not open, so its calls only raise.
 
 
-def _session(connection: Any) -> _Session:
-    """A connection from before patching has callbacks that we do not know, so it ships."""
-    return _sessions.get(id(connection)) or _register(connection, _Session(None, True))
+def _state_of(connection: object) -> _ConnectionState:
+    """A connection from before patching may have unknown callbacks, so it always compensates."""
+    return _states.get(id(connection)) or _register(connection, _ConnectionState(None, True))
 
 
 def opens(original: Call) -> Call:
-    def init(connection: Any, /, *args: Any, **kwargs: Any) -> None:
+    def init(connection: object, /, *args: object, **kwargs: object) -> None:
         checked = args[4] if len(args) > 4 else kwargs.get("check_same_thread", True)
-        if isinstance(checked, int) or sys.version_info >= (3, 12):  # else C refuses it
+        if isinstance(checked, int) or sys.version_info >= (3, 12):  # Otherwise C refuses it.
             if len(args) > 4:
                 args = (*args[:4], False, *args[5:])
             else:
                 kwargs["check_same_thread"] = False
-        _sessions.pop(id(connection), None)
+        _states.pop(id(connection), None)
         original(connection, *args, **kwargs)
         # Connections that share a cache share its mutexes too.
         shared = "cache=shared" in str(args[0] if args else kwargs["database"])
-        _register(connection, _Session(current_task().ident if checked else None, shared))
+        _register(connection, _ConnectionState(current_task().ident if checked else None, shared))
 
     return init
 
 
 def executes(original: Call) -> Call:
-    def execute(cursor: Any, /, *args: Any) -> Any:
+    def execute(cursor: object, /, *args: object) -> object:
         connection = _c.connection_of(cursor)
-        session = _sessions.get(id(connection)) or _session(connection)
+        state = _states.get(id(connection)) or _state_of(connection)
         statement = _UNKNOWN
         if args and type(sql := args[0]) is str:
             statement = _statements.get(sql) or _learn(sql)
-            if statement.attaches:  # perhaps a shared cache
-                session.ships = True
-        cursors = session.cursors
+            if statement.attaches:  # The other database may use a shared cache.
+                state.compensates = True
+        cursors = state.cursors
         if len(cursors) >= _MOST_REMEMBERED:
             cursors.clear()
         cursors[id(cursor)] = statement
-        return session.call(connection, statement.run, original, (cursor, *args))
+        return state.call(connection, statement.run, original, (cursor, *args))
 
     return execute
 
@@ -222,27 +242,27 @@ def on_new_cursor(original: Call) -> Call:
 
 
 def fetches_one(original: Call) -> Call:
-    def fetch(cursor: Any, /) -> Any:
+    def fetch(cursor: object, /) -> object:
         connection = _c.connection_of(cursor)
-        session = _sessions.get(id(connection)) or _session(connection)
-        pace = session.cursors.get(id(cursor), _UNKNOWN).one_row
-        return session.call(connection, pace, original, (cursor,))
+        state = _states.get(id(connection)) or _state_of(connection)
+        pace = state.cursors.get(id(cursor), _UNKNOWN).one_row
+        return state.call(connection, pace, original, (cursor,))
 
     return fetch
 
 
 def fetches_many(original: Call) -> Call:
-    def fetch(cursor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def fetch(cursor: object, /, *args: object, **kwargs: object) -> object:
         connection = _c.connection_of(cursor)
-        session = _sessions.get(id(connection)) or _session(connection)
-        pace = session.cursors.get(id(cursor), _UNKNOWN).all_rows
+        state = _states.get(id(connection)) or _state_of(connection)
+        pace = state.cursors.get(id(cursor), _UNKNOWN).all_rows
         fn = functools.partial(original, **kwargs) if kwargs else original
-        return session.call(connection, pace, fn, (cursor, *args))
+        return state.call(connection, pace, fn, (cursor, *args))
 
     return fetch
 
 
-def _connection_behind(owner: Any) -> Any:
+def _connection_behind(owner: object) -> object:
     """The connection of a connection, a cursor or a blob."""
     if isinstance(owner, _c.Connection):
         return owner
@@ -251,11 +271,11 @@ def _connection_behind(owner: Any) -> Any:
     return next((part for part in gc.get_referents(owner) if isinstance(part, _c.Connection)), None)
 
 
-def ships(original: Call) -> Call:
-    def call(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+def compensates(original: Call) -> Call:
+    def call(owner: object, /, *args: object, **kwargs: object) -> object:
         connection = _connection_behind(owner)
         fn = functools.partial(original, owner, *args, **kwargs)
-        return _session(connection).call(connection, None, fn, ())
+        return _state_of(connection).call(connection, None, fn, ())
 
     return call
 
@@ -263,60 +283,62 @@ def ships(original: Call) -> Call:
 def ends_transaction(original: Call) -> Call:
     pace = Pace(1)
 
-    def call(connection: Any, /) -> Any:
-        return _session(connection).call(connection, pace, original, (connection,))
+    def call(connection: object, /) -> object:
+        return _state_of(connection).call(connection, pace, original, (connection,))
 
     return call
 
 
 def exits(original: Call) -> Call:
     """C rolls back if its commit fails, so that is not something to try twice."""
-    shipped, quickly = ships(original), takes_turn(original)
+    compensated, quickly = compensates(original), takes_turn(original)
 
-    def call(connection: Any, /, *exc_info: object) -> Any:
-        return (shipped if connection.in_transaction else quickly)(connection, *exc_info)
+    def call(connection: Any, /, *exc_info: object) -> object:
+        return (compensated if connection.in_transaction else quickly)(connection, *exc_info)
 
     return call
 
 
 def executes_many(original: Call) -> Call:
-    shipped = ships(original)
+    compensated = compensates(original)
 
-    def between_turns(connection: Any, session: _Session, rows: Iterator[Any]) -> Iterator[Any]:
+    def between_turns(
+        connection: object, state: _ConnectionState, rows: Iterator[object]
+    ) -> Iterator[object]:
         # The rows may come from another thread that needs the connection to make them.
         while True:
-            session.turn.release()
+            state.turn.release()
             try:
                 row = next(rows)
             except StopIteration:
                 return
             finally:
                 with Shield():
-                    session.turn.acquire()
-                session.set_up(connection, False)
+                    state.turn.acquire()
+                state.set_up(connection, False)
             yield row
 
-    def call(cursor: Any, /, *args: Any) -> Any:
+    def call(cursor: object, /, *args: object) -> object:
         connection = _c.connection_of(cursor)
-        session = _session(connection)
-        session.cursors.pop(id(cursor), None)
-        lazy = len(args) == 2 and isinstance(args[1], Iterable) and type(args[1]) is not list
-        if lazy and session.owner is None:
-            args = args[0], between_turns(connection, session, iter(args[1]))
-        return shipped(cursor, *args)
+        state = _state_of(connection)
+        state.cursors.pop(id(cursor), None)
+        rows = args[1] if len(args) == 2 else None
+        if isinstance(rows, Iterable) and type(rows) is not list and state.owner is None:
+            args = args[0], between_turns(connection, state, iter(rows))
+        return compensated(cursor, *args)
 
     return call
 
 
 def backs_up(original: Call) -> Call:
-    shipped = ships(original)
+    compensated = compensates(original)
 
-    def call(source: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def call(source: object, /, *args: object, **kwargs: object) -> object:
         target = args[0] if args else kwargs.get("target")
         if not isinstance(target, _c.Connection):
             return original(source, *args, **kwargs)
-        fn = functools.partial(shipped, source, *args, **kwargs)
-        return _session(target).call(target, None, fn, ())
+        fn = functools.partial(compensated, source, *args, **kwargs)
+        return _state_of(target).call(target, None, fn, ())
 
     return call
 
@@ -324,10 +346,10 @@ def backs_up(original: Call) -> Call:
 def takes_turn(original: Call) -> Call:
     """For a call that neither waits nor runs a statement."""
 
-    def call(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        session = _session(_connection_behind(owner))
-        session.check_thread()
-        with session.turn:
+    def call(owner: object, /, *args: object, **kwargs: object) -> object:
+        state = _state_of(_connection_behind(owner))
+        state.check_thread()
+        with state.turn:
             return original(owner, *args, **kwargs)
 
     return call
@@ -336,10 +358,10 @@ def takes_turn(original: Call) -> Call:
 def _lists_cursor(original: Call, connection_at: int) -> Call:
     """C lists a connection's cursors, and now and then replaces the list. It trusts to the GIL."""
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         if len(args) <= connection_at or not isinstance(args[connection_at], _c.Connection):
-            return original(*args, **kwargs)  # which raises
-        with _session(args[connection_at]).listing:
+            return original(*args, **kwargs)  # This raises the stdlib's own error.
+        with _state_of(args[connection_at]).listing:
             return original(*args, **kwargs)
 
     return call if FREE_THREADED else original
@@ -352,8 +374,8 @@ def starts_cursor(original: Call) -> Call:
 def makes_cursor(original: Call) -> Call:
     make = _lists_cursor(original, 0)
 
-    def call(connection: Any, /, *args: Any, **kwargs: Any) -> Any:
-        _session(connection).check_thread()
+    def call(connection: object, /, *args: object, **kwargs: object) -> object:
+        _state_of(connection).check_thread()
         return make(connection, *args, **kwargs)
 
     return call
@@ -363,16 +385,16 @@ def observes(original: Call) -> Call:
     """For hooks that would see our own statements, or a statement tried twice."""
     in_turn = takes_turn(original)
 
-    def call(connection: Any, /, *args: Any, **kwargs: Any) -> Any:
-        session = _session(connection)
-        session.check_thread()
-        with session.turn:
-            session.set_up(connection, False)
-            session.ships = True
+    def call(connection: object, /, *args: object, **kwargs: object) -> object:
+        state = _state_of(connection)
+        state.check_thread()
+        with state.turn:
+            state.set_up(connection, False)
+            state.compensates = True
             return in_turn(connection, *args, **kwargs)
 
     return call
 
 
-def commits_when_set(attribute: Any) -> Any:
+def commits_when_set(attribute: GetSetDescriptorType) -> property:
     return property(attribute.__get__, exits(attribute.__set__), doc=attribute.__doc__)

@@ -1,11 +1,10 @@
 """A user's SQL functions, aggregates and collations: no thread is switched out inside one.
 
-A statement that names one is always shipped, so that it may wait as on any OS thread. But a view,
-a trigger or an index can hide one in a statement that runs in place, and there it is pinned.
+A statement that names one is always compensated, so that it may wait as on any OS thread. But a
+view, a trigger or an index can hide one in a statement that runs in place, and there it is pinned.
 """
 
 import functools
-from typing import Any
 
 from vthreads._core import Pinned
 from vthreads._io.calls import Call
@@ -18,7 +17,7 @@ def _named_as(callback: Call, stand_in: Call) -> Call:
 
 
 def _pinned(callback: Call) -> Call:
-    def call(*args: Any) -> Any:
+    def call(*args: object) -> object:
         with Pinned():
             return callback(*args)
 
@@ -40,7 +39,7 @@ def _pinned_aggregate(make: Call) -> Call:
 def _defines(original: Call, keyword: str, position: int, pin: Call) -> Call:
     in_turn = takes_turn(original)
 
-    def call(connection: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def call(connection: object, /, *args: object, **kwargs: object) -> object:
         name = args[0] if args else kwargs.get("name")
         if isinstance(name, str):
             note_callback(name)

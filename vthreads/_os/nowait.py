@@ -11,22 +11,25 @@ import struct
 import sys
 from collections.abc import Callable, Sequence
 from io import BytesIO
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vthreads._cpython.buffers import BYTES_DATA, blank_bytes, held
 from vthreads._os.unpatched import os
 
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
 NOWAIT = 8
 UNSUPPORTED = frozenset({errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS})
-COPIED = 1 << 14  # up to this size, copying what is read costs less than avoiding it
-_Transfer = Callable[[int, Sequence[Any], int, int], int]
+COPIED = 1 << 14  # Up to this size, copying what is read costs less than avoiding the copy.
+_Transfer = Callable[[int, Sequence["ReadableBuffer"], int, int], int]
 
 _HERE = ctypes.c_int64(-1)
 _iovec, _first_byte = struct.Struct("PN").pack, ctypes.c_char.from_buffer
 _libc = ctypes.CDLL(None, use_errno=True)  # As a global, it is known as ours and gets no gate.
 
 
-def _unsupported(fd: int, buffers: Sequence[Any], offset: int, flags: int) -> int:
+def _unsupported(fd: int, buffers: Sequence["ReadableBuffer"], offset: int, flags: int) -> int:
     raise OSError(errno.ENOTSUP, os.strerror(errno.ENOTSUP))
 
 
@@ -36,13 +39,15 @@ def _through_libc(name: str, writable: bool) -> _Transfer:
         return _unsupported
     call.restype = ctypes.c_ssize_t
 
-    def scattered(fd: int, buffers: Sequence[Any], position: object, flags: int) -> int:
+    def scattered(
+        fd: int, buffers: Sequence["ReadableBuffer"], position: object, flags: int
+    ) -> int:
         with contextlib.ExitStack() as stack:
             spans = [_iovec(*stack.enter_context(held(each, writable))) for each in buffers]
             count: int = call(fd, b"".join(spans), len(spans), position, flags)
         return count
 
-    def transfer(fd: int, buffers: Sequence[Any], offset: int, flags: int) -> int:
+    def transfer(fd: int, buffers: Sequence["ReadableBuffer"], offset: int, flags: int) -> int:
         position = _HERE if offset < 0 else ctypes.c_int64(offset)
         only = buffers[0] if len(buffers) == 1 else None
         # The usual cases take a third of the time of the general one.
@@ -51,7 +56,7 @@ def _through_libc(name: str, writable: bool) -> _Transfer:
         elif (type(only) is bytearray and (size := len(only))) or (
             type(only) is memoryview and not only.readonly and (size := only.nbytes)
         ):
-            first = _first_byte(only)  # which keeps the buffer from being resized
+            first = _first_byte(only)  # This keeps the buffer from being resized.
             count = call(fd, _iovec(ctypes.addressof(first), size), 1, position, flags)
             del first
         else:
@@ -78,7 +83,7 @@ def read(fd: int, size: int) -> bytes:
         buffer = bytearray(size)
         del buffer[preadv(fd, (buffer,), -1, NOWAIT) :]
         return bytes(buffer)
-    store = BytesIO(blank_bytes(size))  # which lends and returns its bytes without a copy
+    store = BytesIO(blank_bytes(size))  # It lends and returns its bytes without a copy.
     with store.getbuffer() as view:
         count = preadv(fd, (view,), -1, NOWAIT)
     store.truncate(count)

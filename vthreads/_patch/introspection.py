@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from functools import partial
 from types import FrameType
-from typing import Any
 
 from vthreads._core import (
     call_on_mount,
@@ -23,7 +22,7 @@ from vthreads._errors import Interrupted
 from vthreads._os.unpatched import get_ident
 
 
-def _current_frames(original: Callable[[], dict[int, FrameType]]) -> Callable[..., Any]:
+def _current_frames(original: Callable[[], dict[int, FrameType]]) -> Callable[..., object]:
     def current_frames() -> dict[int, FrameType]:
         running = original()
         running[get_ident()] = sys._getframe(1)
@@ -32,8 +31,8 @@ def _current_frames(original: Callable[[], dict[int, FrameType]]) -> Callable[..
     return current_frames
 
 
-def _on_os_thread(original: Callable[..., Any]) -> Callable[..., Any]:
-    def call(ident: int, /, *args: Any) -> Any:
+def _on_os_thread(original: Callable[..., object]) -> Callable[..., object]:
+    def call(ident: int, /, *args: object) -> object:
         if isinstance(ident, int) and runtime.idents.number_of(ident) is not None:
             task = runtime.find(ident)
             found = [
@@ -50,8 +49,10 @@ def _on_os_thread(original: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _on_all_threads(original: Callable[[Any], None], setter: Callable[[Any], None]) -> Any:
-    def set_everywhere(hook: Any, /) -> None:
+def _on_all_threads(
+    original: Callable[..., None], setter: Callable[..., None]
+) -> Callable[[object], None]:
+    def set_everywhere(hook: object, /) -> None:
         original(hook)
         for task in runtime.tasks():
             if task.carrier is not None and task is not current_task():

@@ -8,7 +8,6 @@ import functools
 import os
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 from vthreads._cpython.patching import rebind, wrap
 from vthreads._io.calls import Policy
@@ -19,15 +18,15 @@ from vthreads._libraries.simple import method_works_from, waits, works, works_fr
 from vthreads._patch.imports import when_imported
 
 # The owner (the module itself, a class in it, or a function that finds one), names, and policy.
-Row = tuple[str | Callable[[Any], type], str, Policy]
-KB = 1024  # each size below is a few milliseconds' work
+Row = tuple[str | Callable[[ModuleType], type], str, Policy]
+KB = 1024  # Each size below takes a few milliseconds of work.
 
 
-def _zlib_compressor(zlib: Any) -> type:
+def _zlib_compressor(zlib: ModuleType) -> type:
     return type(zlib.compressobj())
 
 
-def _zlib_decompressor(zlib: Any) -> type:
+def _zlib_decompressor(zlib: ModuleType) -> type:
     return type(zlib.decompressobj())
 
 
@@ -73,7 +72,7 @@ CALLS: dict[str, list[Row]] = {
         ("Connection", "commit rollback", sqlite.ends_transaction),
         ("Connection", "__exit__", sqlite.exits),
         ("Connection", "isolation_level autocommit", sqlite.commits_when_set),
-        ("Connection", "close blobopen serialize deserialize load_extension", sqlite.ships),
+        ("Connection", "close blobopen serialize deserialize load_extension", sqlite.compensates),
         ("Connection", "backup", sqlite.backs_up),
         ("Connection", "create_function", sqlite_callbacks.defines_function),
         ("Connection", "create_collation", sqlite_callbacks.defines_collation),
@@ -88,11 +87,11 @@ CALLS: dict[str, list[Row]] = {
         ("Cursor", "__init__", sqlite.starts_cursor),
         ("Cursor", "execute", sqlite.executes),
         ("Cursor", "executemany", sqlite.executes_many),
-        ("Cursor", "executescript", sqlite.ships),
+        ("Cursor", "executescript", sqlite.compensates),
         ("Cursor", "fetchone __next__", sqlite.fetches_one),
         ("Cursor", "fetchmany fetchall", sqlite.fetches_many),
         ("Cursor", "close", sqlite.takes_turn),
-        ("Blob", "read write close __exit__ __getitem__ __setitem__", sqlite.ships),
+        ("Blob", "read write close __exit__ __getitem__ __setitem__", sqlite.compensates),
         ("Blob", "seek tell __len__ __enter__", sqlite.takes_turn),
     ],
     "psycopg2._psycopg": [

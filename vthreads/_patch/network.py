@@ -6,9 +6,7 @@ import socket
 import termios
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
-from vthreads._core import blocking, blocking_unbounded
 from vthreads._cpython import twin
 from vthreads._cpython.patching import on_restore, rebind, replace, wrap
 from vthreads._io.net import (
@@ -20,9 +18,10 @@ from vthreads._io.net import (
     tls,
     transfer,
 )
+from vthreads._libraries.simple import waits, works
 from vthreads._patch.imports import when_imported
 
-_Method = Callable[..., Any]
+_Method = Callable[..., object]
 _TRANSFERS = (
     *("recv", "recv_into", "recvfrom", "recvfrom_into", "recvmsg", "recvmsg_into"),
     *("send", "sendall", "sendto", "sendmsg"),
@@ -33,24 +32,18 @@ def _bind(original: _Method) -> _Method:
     return lambda sock, address, /: original(sock, names.resolved(sock, address))
 
 
-def _compensated(original: _Method) -> _Method:
-    return lambda *args, **kwargs: blocking(original, *args, **kwargs)
-
-
-def _compensated_unbounded(original: _Method) -> _Method:
-    return lambda *args, **kwargs: blocking_unbounded(original, *args, **kwargs)
-
-
 def _patch_tls_calls(module: ModuleType) -> None:
     operations = {"read": "read", "write": "write", "do_handshake": "handshake", "shutdown": None}
+    if hasattr(module._SSLSocket, "sendfile"):  # Python 3.15 has it, for TLS in the kernel.
+        operations["sendfile"] = "sendfile"
     for name, operation in operations.items():
         method = getattr(module._SSLSocket, name)
         replace(module._SSLSocket, name, tls.parking(method, operation, module))
     # Reading a bundle of certificates takes tens of milliseconds, without the GIL.
     for name in ("load_verify_locations", "set_default_verify_paths", "load_dh_params"):
-        wrap(module._SSLContext, name, _compensated)
+        wrap(module._SSLContext, name, works)
     # This waits for a password, and meanwhile the context points into its caller's C stack.
-    wrap(module._SSLContext, "load_cert_chain", _compensated_unbounded)
+    wrap(module._SSLContext, "load_cert_chain", waits)
 
 
 def _patch_tls_sockets(module: ModuleType) -> None:
@@ -83,7 +76,7 @@ def install() -> None:
     replace(_socket, "close", socket_lifetime.close_descriptor)
     wrap(_socket, "dup", socket_lifetime.duplicating)
     wrap(os, "dup", socket_lifetime.duplicating)
-    wrap(os, "set_inheritable", socket_lifetime.bequeathing)
+    wrap(os, "set_inheritable", socket_lifetime.watching_inheritance)
     when_imported("_posixsubprocess", lambda m: wrap(m, "fork_exec", socket_lifetime.spawning))
 
     wrap(_socket.socket, "setsockopt", socket_modes.watching_options)
@@ -94,7 +87,7 @@ def install() -> None:
 
     replace(_socket, "getaddrinfo", names.getaddrinfo)
     for name in ("gethostbyname", "gethostbyname_ex", "gethostbyaddr", "getnameinfo"):
-        wrap(_socket, name, _compensated)
+        wrap(_socket, name, works)
 
     when_imported("_ssl", _patch_tls_calls)
     when_imported("ssl", _patch_tls_sockets)

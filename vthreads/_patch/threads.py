@@ -15,7 +15,7 @@ from vthreads._errors import Interrupted
 from vthreads._os import unpatched
 from vthreads._threads import launch, light_init, process
 
-_USUAL_STACK = 8 << 20  # a thread that asks for more needs an OS thread of its own
+_USUAL_STACK = 8 << 20  # A thread that asks for more needs an OS thread of its own.
 
 
 def _current_ident() -> int:
@@ -35,11 +35,13 @@ class _BareThread:
             threads.report_unraisable(error, self._fn)
 
 
-def _start_bare(*arguments: Any) -> Any:
-    padded: Any = (*arguments, {})[:3] if len(arguments) in (2, 3) else (None, None, None)
+def _start_bare(*arguments: Any) -> int:
+    padded: tuple[Any, ...] = (
+        (*arguments, {})[:3] if len(arguments) in (2, 3) else (None, None, None)
+    )
     fn, args, kwargs = padded
     if not (callable(fn) and isinstance(args, tuple) and isinstance(kwargs, dict)):
-        return unpatched.start_thread(*arguments)  # raises
+        return unpatched.start_thread(*arguments)  # This raises the stdlib's own error.
     call = partial(fn, **kwargs) if kwargs else fn
     task = Task(_BareThread(fn), call, args, fn, True, next_ident())
     spawn(task)
@@ -54,18 +56,20 @@ def _count() -> int:
     return max(platform - 1, 0) + runtime.thread_count()
 
 
-def _excepthook(in_c: Callable[[Any], None]) -> Callable[[Any], None]:
-    def hook(args: Any, /) -> None:
+def _excepthook(
+    in_c: Callable[[threading.ExceptHookArgs], None],
+) -> Callable[[threading.ExceptHookArgs], None]:
+    def hook(args: threading.ExceptHookArgs, /) -> None:
         if isinstance(args, threading.ExceptHookArgs) and args.thread is None:
-            nameless: Any = SimpleNamespace(name=_current_ident())  # C would name the OS thread
+            nameless: Any = SimpleNamespace(name=_current_ident())  # C would name the OS thread.
             args = threading.ExceptHookArgs((*args[:3], nameless))
         in_c(args)
 
     return hook
 
 
-def _current_thread(general: Callable[[], Any]) -> Callable[[], Any]:
-    def current_thread() -> Any:
+def _current_thread(general: Callable[[], threading.Thread]) -> Callable[[], threading.Thread]:
+    def current_thread() -> threading.Thread:
         task = current_task()
         if task.carrier is not None and isinstance(task.thread, threading.Thread):
             return task.thread
@@ -91,7 +95,7 @@ class _StackSize:
         self(self.wanted)
 
     def __call__(self, size: int = 0, /) -> int:
-        self._in_c(size)  # for its errors
+        self._in_c(size)  # This raises if the size is invalid.
         self._in_c(size if size > _USUAL_STACK else 0)
         before, self.wanted = self.wanted, size
         return int(before)

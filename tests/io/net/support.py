@@ -14,7 +14,7 @@ def parked(thread):
         if not thread.is_alive():
             raise AssertionError(f"it did not wait, and gave {thread.result(0)!r}")
         waiter = thread._vthreads_task.waiter
-        return waiter and waiter.ticket and type(waiter.on).__name__ != "Job"
+        return waiter and waiter.ticket and type(waiter.on).__name__ != "BlockingCall"
 
     until(waits)
     return thread

@@ -103,7 +103,8 @@ select.select([], [], [], 1e300)
 select.select([], [], [], 1e-9)
 len(select.select(iter([near]), (near, near), {near}, Index(1))[1])
 select.poll().poll("1")
-select.poll().poll(2**31)
+select.poll().poll(2**63)
+ready_poll(near).poll(2**31)[0][1]
 select.poll().poll(0.001)
 os.waitpid("1", 0)
 os.waitpid(1, None)
@@ -139,6 +140,11 @@ def evaluate():
         def __index__(self):
             return self.value
 
+    def ready_poll(sock):
+        poller = select.poll()
+        poller.register(sock)
+        return poller
+
     def evaluate(call, timeout):
         near, far = socket.socketpair()
         tcp, udp, closed = socket.socket(), socket.socket(type=socket.SOCK_DGRAM), socket.socket()
@@ -150,7 +156,9 @@ def evaluate():
         with near, far, tcp, udp:
             try:
                 sockets = {"near": near, "tcp": tcp, "udp": udp, "closed": closed}
-                return repr(eval(call, {**names, **sockets, "Index": Index}))
+                return repr(
+                    eval(call, {**names, **sockets, "Index": Index, "ready_poll": ready_poll})
+                )
             except Exception as error:
                 # A message that counts arguments is worded differently for a Python function.
                 return "TypeError" if type(error) is TypeError else repr(error)

@@ -8,13 +8,15 @@
 A descriptor's kind is looked up afresh each time it matters, because `dup2` can change it.
 """
 
+from __future__ import annotations
+
 import errno
 import select
 import termios
 from collections.abc import Callable, Sequence
 from io import BytesIO
 from stat import S_ISBLK, S_ISCHR, S_ISREG
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from vthreads import _core
 from vthreads._core import (
@@ -36,20 +38,24 @@ from vthreads._os.unpatched import os
 from vthreads._sync.lock import Lock
 from vthreads._sync.waits import poll_until
 
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
 T = TypeVar("T")
 _readv, _writev, _preadv = os.readv, os.writev, os.preadv
-_TERMINAL_ROOM = 256  # what a terminal that polls writable is sure to take
-HUGE = 1 << 24  # even from the cache, this much is a whole time slice's work
-_MEMORY_DEVICES = 1  # Linux's major number for /dev/zero and its kin
+_TERMINAL_ROOM = 256  # A terminal that polls as writable is sure to take this many bytes.
+HUGE = 1 << 24  # Even from the cache, moving this many bytes takes a whole time slice.
+_MEMORY_DEVICES = 1  # This is Linux's major number for /dev/zero, /dev/urandom and the like.
 
-# Where a file must be asked before it is used, two threads must not both hear yes.
+# Where we check readiness and then make a call that could block, one of these locks covers both
+# steps. Otherwise two threads could both find the file ready, and the second would block.
 _turns = [Lock() for _ in range(16)]
 # A write that goes in pieces keeps others out until it ends, as the kernel's would.
 _writers: dict[int, Lock] = {}
-compensated: list[int] = []  # the descriptor of each disk call that is on a compensating carrier
+compensated: list[int] = []  # It has the descriptor of each disk call on a compensating carrier.
 
 
-def on_disk(fd: int, fn: Callable[..., T], *args: Any) -> T:
+def on_disk(fd: int, fn: Callable[..., T], *args: object) -> T:
     """Make a call on `fd` on a compensating carrier. Closing `fd` waits for it."""
     compensated.append(fd)
     try:
@@ -58,13 +64,13 @@ def on_disk(fd: int, fn: Callable[..., T], *args: Any) -> T:
         compensated.remove(fd)
 
 
-def paced(fd: int, size: int, fn: Callable[..., Any], *args: Any) -> Any:
+def paced(fd: int, size: int, fn: Callable[..., T], *args: object) -> T:
     """Move `size` bytes of a file: in place, unless they are very many or the device is slow."""
     if size >= HUGE:
         return on_disk(fd, fn, *args)
     if transfers.owed and current_host().is_carrier:
         transfers.pay()
-        return on_disk(fd, transfers.timed, fn, *args)
+        return on_disk(fd, lambda: transfers.timed(fn, *args))
     return transfers.in_place(fn, *args)
 
 
@@ -86,7 +92,7 @@ def _after_fork() -> None:
 lifecycle.reset_in_child.add(lifecycle.Stage.IO, _after_fork)
 
 
-def _after(buffers: Sequence[Any], count: int) -> list[memoryview]:
+def _after(buffers: Sequence[ReadableBuffer], count: int) -> list[memoryview]:
     """What is left of `buffers` beyond their first `count` bytes."""
     rest = []
     for buffer in buffers:
@@ -97,7 +103,7 @@ def _after(buffers: Sequence[Any], count: int) -> list[memoryview]:
     return rest
 
 
-def _read_plainly(fd: int, buffers: Sequence[Any], offset: int) -> int:
+def _read_plainly(fd: int, buffers: Sequence[ReadableBuffer], offset: int) -> int:
     count: int = _readv(fd, buffers) if offset < 0 else _preadv(fd, buffers, offset)
     return count
 
@@ -111,7 +117,7 @@ def _wait(fd: int, events: int, duplicates: list[Duplicate]) -> int:
     return fd
 
 
-def read_into(fd: int, buffers: Sequence[Any], size: int, offset: int = -1) -> int:
+def read_into(fd: int, buffers: Sequence[ReadableBuffer], size: int, offset: int = -1) -> int:
     """Read as `readv` does, or as `preadv` does at `offset`. `size` is the buffers' total."""
     if size >= HUGE and S_ISREG(os.fstat(fd).st_mode):
         return on_disk(fd, _read_plainly, fd, buffers, offset)
@@ -127,7 +133,9 @@ def read_into(fd: int, buffers: Sequence[Any], size: int, offset: int = -1) -> i
     return count
 
 
-def _read_unless_empty(fd: int, buffers: Sequence[Any], size: int, offset: int) -> int | None:
+def _read_unless_empty(
+    fd: int, buffers: Sequence[ReadableBuffer], size: int, offset: int
+) -> int | None:
     """None if a stream has nothing to read yet."""
     supported = True
     try:
@@ -149,7 +157,7 @@ def _read_unless_empty(fd: int, buffers: Sequence[Any], size: int, offset: int) 
             return count if _ends_at(fd, status, offset) else _read_rest(fd, buffers, count, offset)
         if supported:
             return on_disk(fd, _read_plainly, fd, buffers, offset)
-        return int(paced(fd, size, _read_plainly, fd, buffers, offset))
+        return paced(fd, size, _read_plainly, fd, buffers, offset)
     if count >= 0:
         return count
     if offset >= 0 or not os.get_blocking(fd):
@@ -182,12 +190,12 @@ def is_at_end(fd: int) -> bool:
     return _ends_at(fd, os.fstat(fd), -1)
 
 
-def _read_rest(fd: int, buffers: Sequence[Any], count: int, offset: int) -> int:
+def _read_rest(fd: int, buffers: Sequence[ReadableBuffer], count: int, offset: int) -> int:
     rest = _after(buffers, count)
     try:
         return count + on_disk(fd, _read_plainly, fd, rest, offset)
     finally:
-        for view in rest:  # so that the caller can resize its buffer at once
+        for view in rest:  # The caller may want to resize its buffer at once.
             view.release()
 
 
@@ -201,7 +209,7 @@ def read(fd: int, size: int, offset: int = -1) -> bytes:
         buffer = bytearray(size)
         count = read_into(fd, (buffer,), size, offset)
         return bytes(buffer if count == size else buffer[:count])
-    store = BytesIO(blank_bytes(size))  # which lends and returns its bytes without a copy
+    store = BytesIO(blank_bytes(size))  # It lends and returns its bytes without a copy.
     with store.getbuffer() as view:
         count = read_into(fd, (view,), size, offset)
     store.truncate(count)
@@ -209,8 +217,8 @@ def read(fd: int, size: int, offset: int = -1) -> bytes:
 
 
 def write(
-    fd: int, buffers: Sequence[Any], size: int, plainly: Callable[..., Any], *args: Any
-) -> Any:
+    fd: int, buffers: Sequence[ReadableBuffer], size: int, plainly: Callable[..., T], *args: object
+) -> T | int:
     """Write `buffers`, which `plainly(*args)` does too if no reader has to be waited for."""
     mode = os.fstat(fd).st_mode
     if S_ISREG(mode) or S_ISBLK(mode) or (S_ISCHR(mode) and not os.isatty(fd)):
@@ -228,7 +236,7 @@ def write(
             return _write_all(fd, buffers, size, _write_piece)
         finally:
             turn.release()
-    own = os.dup(fd)  # `fd` may be closed meanwhile
+    own = os.dup(fd)  # Another thread may close `fd` while this one waits for its turn.
     try:
         with turn:
             return _write_all(own, buffers, size, _write_piece)
@@ -236,7 +244,9 @@ def write(
         os.close(own)
 
 
-def _write_all(fd: int, buffers: Sequence[Any], size: int, write_some: Callable[..., int]) -> int:
+def _write_all(
+    fd: int, buffers: Sequence[ReadableBuffer], size: int, write_some: Callable[..., int]
+) -> int:
     """Write everything, as a blocking `writev` does. An error after a part just ends it."""
     duplicates: list[Duplicate] = []
     written = 0
@@ -259,11 +269,11 @@ def _write_all(fd: int, buffers: Sequence[Any], size: int, write_some: Callable[
         duplicates.clear()
 
 
-def _write_without_waiting(fd: int, buffers: Sequence[Any]) -> int:
+def _write_without_waiting(fd: int, buffers: Sequence[ReadableBuffer]) -> int:
     return nowait.pwritev(fd, buffers, -1, NOWAIT)
 
 
-def _write_piece(fd: int, buffers: Sequence[Any]) -> int:
+def _write_piece(fd: int, buffers: Sequence[ReadableBuffer]) -> int:
     """Write as much as is sure to fit in a FIFO or terminal that has any room."""
     room = _TERMINAL_ROOM if os.isatty(fd) else select.PIPE_BUF
     piece = []

@@ -3,9 +3,11 @@
 Arguments that are out of the ordinary go to the original, which raises what it always did.
 """
 
-from collections.abc import Callable
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
 from stat import S_ISFIFO
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vthreads._core import blocking_unbounded, current_host
 from vthreads._io.files import descriptors, pace
@@ -13,14 +15,17 @@ from vthreads._io.files.descriptors import read_into
 from vthreads._io.net import connections
 from vthreads._os.unpatched import os
 
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer, StrOrBytesPath, WriteableBuffer
+
 _open, _pread, _readv = os.open, os.pread, os.readv
 _preadv, _writev, _dup2 = os.preadv, os.writev, os.dup2
-_sendfile = os.sendfile
+_sendfile: Callable[..., int] = os.sendfile
 _paced_stat, _paced_open = pace.metadata.wrap(os.stat), pace.metadata.wrap(_open)
-LARGEST_READ = 0x7FFF_F000  # the kernel's
+LARGEST_READ = 0x7FFF_F000  # Linux moves no more than this in one call.
 
 
-def size_of(buffers: Any, *, writable: bool) -> int:
+def size_of(buffers: Sequence[ReadableBuffer], *, writable: bool) -> int:
     """The total size of a valid list of buffers, else 0."""
     try:
         views = [memoryview(buffer) for buffer in buffers] if type(buffers) in (list, tuple) else []
@@ -38,7 +43,7 @@ def _is_fd(fd: object) -> bool:
     return type(fd) is int and 0 <= fd < 1 << 31
 
 
-def status_of(path: Any, dir_fd: int | None = None) -> os.stat_result | None:
+def status_of(path: object, dir_fd: int | None = None) -> os.stat_result | None:
     """None if there is no such file, or `path` is no path: opening it will say so."""
     try:
         return None if isinstance(path, int) else _paced_stat(path, dir_fd=dir_fd)
@@ -52,35 +57,35 @@ def before_close(fd: object) -> None:
         descriptors.before_close(fd)
 
 
-def read(fd: int, size: int, /) -> Any:
+def read(fd: int, size: int, /) -> bytes:
     host = current_host()
     if host.cooperative and _is_fd(fd) and ordinary(size) and size:
         return descriptors.read(fd, min(size, LARGEST_READ))
     return os.read(fd, size)
 
 
-def pread(fd: int, size: int, offset: int, /) -> Any:
+def pread(fd: int, size: int, offset: int, /) -> bytes:
     host = current_host()
     if host.is_carrier and _is_fd(fd) and ordinary(size, offset) and size:
         return descriptors.read(fd, min(size, LARGEST_READ), offset)
     return _pread(fd, size, offset)
 
 
-def readv(fd: int, buffers: Any, /) -> Any:
+def readv(fd: int, buffers: Sequence[WriteableBuffer], /) -> int:
     host = current_host()
     if host.cooperative and _is_fd(fd) and (size := size_of(buffers, writable=True)):
         return read_into(fd, buffers, size)
     return _readv(fd, buffers)
 
 
-def readinto(original: Callable[..., Any]) -> Callable[..., Any]:
-    def call(fd: int, buffer: Any, /) -> Any:
+def readinto(original: Callable[..., int]) -> Callable[..., int]:
+    def call(fd: int, buffer: WriteableBuffer, /) -> int:
         return readv(fd, [buffer]) if size_of([buffer], writable=True) else original(fd, buffer)
 
     return call
 
 
-def preadv(fd: int, buffers: Any, offset: int, flags: int = 0, /) -> Any:
+def preadv(fd: int, buffers: Sequence[WriteableBuffer], offset: int, flags: int = 0, /) -> int:
     host = current_host()
     plain = host.is_carrier and flags == 0 and _is_fd(fd) and ordinary(offset)
     if plain and (size := size_of(buffers, writable=True)):
@@ -88,29 +93,29 @@ def preadv(fd: int, buffers: Any, offset: int, flags: int = 0, /) -> Any:
     return _preadv(fd, buffers, offset, flags)
 
 
-def write(fd: int, data: Any, /) -> Any:
+def write(fd: int, data: ReadableBuffer, /) -> int:
     host = current_host()
     if host.cooperative and _is_fd(fd) and (size := size_of([data], writable=False)):
         return descriptors.write(fd, [data], size, os.write, fd, data)
     return os.write(fd, data)
 
 
-def writev(fd: int, buffers: Any, /) -> Any:
+def writev(fd: int, buffers: Sequence[ReadableBuffer], /) -> int:
     host = current_host()
     if host.cooperative and _is_fd(fd) and (size := size_of(buffers, writable=False)):
         return descriptors.write(fd, buffers, size, _writev, fd, buffers)
     return _writev(fd, buffers)
 
 
-def write_at(original: Callable[..., Any]) -> Callable[..., Any]:
-    def call(fd: int, data: Any, /, *args: Any) -> Any:
+def write_at(original: Callable[..., int]) -> Callable[..., int]:
+    def call(fd: int, data: Any, /, *args: object) -> int:
         size = size_of(data if type(data) in (list, tuple) else [data], writable=False)
         return descriptors.paced(fd if _is_fd(fd) else -1, size, original, fd, data, *args)
 
     return call
 
 
-def open_(path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> Any:
+def open_(path: StrOrBytesPath, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
     if not current_host().is_carrier:
         return _open(path, flags, mode, dir_fd=dir_fd)
     if isinstance(flags, int) and not flags & (os.O_NONBLOCK | os.O_DIRECTORY | os.O_EXCL):
@@ -125,18 +130,18 @@ def close(fd: int) -> None:
     os.close(fd)
 
 
-def dup2(fd: int, fd2: int, inheritable: bool = True) -> Any:
+def dup2(fd: int, fd2: int, inheritable: bool = True) -> int:
     if fd != fd2:
         before_close(fd2)
     return _dup2(fd, fd2, inheritable)
 
 
-def sync(original: Callable[..., Any]) -> Callable[..., Any]:
-    def call(fd: Any) -> Any:
+def sync(original: Callable[..., None]) -> Callable[..., None]:
+    def call(fd: object) -> None:
         return descriptors.on_disk(fd if type(fd) is int else -1, original, fd)
 
     return call
 
 
-def sendfile(*args: Any, **kwargs: Any) -> Any:
+def sendfile(*args: object, **kwargs: object) -> int:
     return blocking_unbounded(_sendfile, *args, **kwargs)

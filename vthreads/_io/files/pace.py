@@ -1,16 +1,18 @@
 """Calls that are nearly always quick: they run in place, and are compensated while they are slow.
 
-Compensating costs as much as thirty `stat` calls, so it has to be earned. A call in place may only
-have waited for the GIL, so a slow one buys just a few compensated calls. Those are timed more
-carefully, and one that is truly slow buys more, in proportion to the time that it took.
+Compensating a call costs as much as thirty `stat` calls, so it needs evidence of a slow device. A
+slow call in place may only have waited for the GIL, so just the next few calls are compensated.
+Those are timed more carefully. One that is truly slow has more calls compensated, in proportion to
+the time that it took.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 from vthreads._core import blocking, current_host
 from vthreads._os.unpatched import monotonic, time
 
+T = TypeVar("T")
 SLOW = 0.002
 _LOST_PER_CALL = 0.0005
 _MOST_ON_SUSPICION, _MOST_OWED = 16, 1000
@@ -22,7 +24,7 @@ class Pace:
     __slots__ = ("owed",)
 
     def __init__(self, owed: int = 0) -> None:
-        self.owed = owed  # how many more calls to compensate
+        self.owed = owed  # This many more calls are to be compensated.
 
     def _was_slow(self, seconds: float, most: int) -> None:
         self.owed = max(self.owed, min(int(seconds / _LOST_PER_CALL), most))
@@ -30,7 +32,7 @@ class Pace:
     def pay(self) -> None:
         self.owed = max(self.owed - 1, 0)
 
-    def timed(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def timed(self, fn: Callable[..., T], /, *args: object, **kwargs: object) -> T:
         """Make a call that is on a compensating carrier."""
         began, by_all, by_this = monotonic(), time.process_time(), time.thread_time()
         try:
@@ -42,7 +44,7 @@ class Pace:
             if worked > SLOW or waited > 2 * SLOW:
                 self._was_slow(max(worked, waited), _MOST_OWED)
 
-    def in_place(self, fn: Callable[..., Any], /, *args: Any) -> Any:
+    def in_place(self, fn: Callable[..., T], /, *args: object) -> T:
         began = monotonic()
         try:
             return fn(*args)
@@ -50,12 +52,12 @@ class Pace:
             if monotonic() - began > SLOW:
                 self.ended_late(began)
 
-    def wrap(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
+    def wrap(self, fn: Callable[..., T]) -> Callable[..., T]:
+        def call(*args: object, **kwargs: object) -> T:
             if self.owed and current_host().is_carrier:
                 self.pay()
                 return blocking(self.timed, fn, *args, **kwargs)
-            began = monotonic()  # `in_place`, inlined: a call is a tenth of a `stat`
+            began = monotonic()  # Inlining `in_place` saves a tenth of a `stat`.
             try:
                 return fn(*args, **kwargs)
             finally:
@@ -65,7 +67,7 @@ class Pace:
         return call
 
     def ended_late(self, began: float) -> None:
-        """After a slow call in place. A platform thread's says nothing: it may be a FIFO's."""
+        """Note a slow call in place. A platform thread's is ignored, since a FIFO may cause it."""
         if current_host().is_carrier:
             self._was_slow(monotonic() - began, _MOST_ON_SUSPICION)
 

@@ -4,12 +4,15 @@ Opening a path must first ask whether it is a FIFO. The answer also gives a regu
 with which reading a small file whole takes one system call and not four, and that pays for asking.
 """
 
+from __future__ import annotations
+
 import sys
 import warnings
+import weakref
 from collections.abc import Callable
 from io import BufferedReader, FileIO
 from stat import S_IFIFO, S_IFREG, S_ISREG
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from vthreads._core import blocking, blocking_unbounded, current_host
 from vthreads._io.files import buffered, descriptors
@@ -20,25 +23,43 @@ from vthreads._os import nowait
 from vthreads._os.nowait import NOWAIT, UNSUPPORTED
 from vthreads._os.unpatched import monotonic, os
 
-SIZE = "_vthreads_size"  # of a regular file, when a virtual thread opened it
-_File: Any = FileIO
-_init, _close, _fileno = _File.__init__, _File.close, _File.fileno
-_readable, _writable = _File.readable, _File.writable
-_read, _readall, _readinto, _write = _File.read, _File.readall, _File.readinto, _File.write
+if TYPE_CHECKING:
+    from _typeshed import FileDescriptorOrPath, ReadableBuffer, WriteableBuffer
+
+    class _File(FileIO):
+        """A raw file, with the attributes that patching adds to its class."""
+
+        _vthreads_opener: int
+        _vthreads_reader: weakref.ref[BufferedReader] | None
+        _vthreads_size: int
+
+
+SIZE = "_vthreads_size"  # This attribute has a regular file's size when a virtual thread opened it.
+_init, _close, _fileno = FileIO.__init__, FileIO.close, FileIO.fileno
+_readable, _writable = FileIO.readable, FileIO.writable
+_read, _readall, _readinto, _write = FileIO.read, FileIO.readall, FileIO.readinto, FileIO.write
 _close_reader = BufferedReader.close
 _is_closed, _closes_fd = (vars(FileIO)[name].__get__ for name in ("closed", "closefd"))
-_KIND = 0o170000  # the bits of a mode
+_PLAIN = cast(
+    "type[_File]", FileIO
+)  # A subclass may override the methods that the short paths skip.
+_KIND = 0o170000  # These bits of a mode give the kind of file.
 _STREAM_CHUNK = 1 << 16
-_PAGE = 4096  # or a multiple
+_PAGE = 4096  # Every real page size is a multiple of this.
 
 
 def init(
-    self: Any, /, file: Any, mode: str = "r", closefd: bool = True, opener: Any = None
+    self: _File,
+    /,
+    file: FileDescriptorOrPath,
+    mode: str = "r",
+    closefd: bool = True,
+    opener: Callable[[str, int], int] | None = None,
 ) -> None:
     host = current_host()
     self._vthreads_opener = host.task.ident
     if opener is not None or isinstance(file, int) or not host.is_carrier:
-        if sys.version_info >= (3, 13) and type(file) is bool:  # C would blame this line
+        if sys.version_info >= (3, 13) and type(file) is bool:  # C's warning would name this file.
             warnings.warn("bool is used as a file descriptor", RuntimeWarning, stacklevel=2)
             file = int(file)
         _init(self, file, mode, closefd, opener)
@@ -65,7 +86,7 @@ def init(
         self._vthreads_size = status[6]
 
 
-def close(self: Any, /) -> None:
+def close(self: _File, /) -> None:
     # No thread parks on a regular file, so only a compensated call can be using one.
     in_use = self._vthreads_size < 0 or descriptors.compensated
     if in_use and _closes_fd(self) and not _is_closed(self):
@@ -73,7 +94,7 @@ def close(self: Any, /) -> None:
     _close(self)
 
 
-def readinto(self: Any, buffer: Any, /) -> Any:
+def readinto(self: _File, buffer: WriteableBuffer, /) -> int | None:
     host = current_host()
     if not host.cooperative or not _readable(self):
         return _readinto(self, buffer)
@@ -86,12 +107,14 @@ def readinto(self: Any, buffer: Any, /) -> Any:
     try:
         if self._vthreads_reader is None:
             return read_into(_fileno(self), (buffer,), size)
-        return _fill_reader(self, buffer, size)
+        return _fill_reader(self, self._vthreads_reader, buffer, size)
     except BlockingIOError:
         return None
 
 
-def _fill_reader(self: Any, buffer: Any, size: int) -> Any:
+def _fill_reader(
+    self: _File, reader: weakref.ref[BufferedReader], buffer: WriteableBuffer, size: int
+) -> int | None:
     """Read for a buffered reader that may be unguarded. It asks again if it gets too little."""
     try:
         count = nowait.preadv(_fileno(self), (buffer,), -1, NOWAIT)
@@ -104,10 +127,10 @@ def _fill_reader(self: Any, buffer: Any, size: int) -> Any:
             raise
         if not transfers.owed:
             return transfers.in_place(_readinto, self, buffer)
-    return buffered.may_park(self._vthreads_reader, read_into, _fileno(self), (buffer,), size)
+    return buffered.may_park(reader, read_into, _fileno(self), (buffer,), size)
 
 
-def read(self: Any, size: Any = -1, /) -> Any:
+def read(self: _File, size: int | None = -1, /) -> bytes | None:
     host = current_host()
     if not host.cooperative or not _readable(self):
         return _read(self, size)
@@ -121,7 +144,7 @@ def read(self: Any, size: Any = -1, /) -> Any:
         return None
 
 
-def readall(self: Any, /) -> Any:
+def readall(self: _File, /) -> bytes:
     host = current_host()
     if not host.cooperative:
         return _readall(self)
@@ -144,7 +167,7 @@ def readall(self: Any, /) -> Any:
     return start + rest if start else rest
 
 
-def _read_to_end(self: Any) -> Any:
+def _read_to_end(self: _File) -> bytes:
     fd = _fileno(self)
     status = os.fstat(fd)
     size = _STREAM_CHUNK
@@ -159,7 +182,7 @@ def _read_to_end(self: Any) -> Any:
     return b"".join(chunks)
 
 
-def write(self: Any, data: Any, /) -> Any:
+def write(self: _File, data: ReadableBuffer, /) -> int | None:
     host = current_host()
     if host.cooperative and _writable(self):
         size = len(data) if type(data) is bytes else size_of([data], writable=False)
@@ -174,10 +197,10 @@ def write(self: Any, data: Any, /) -> Any:
 # guard. Until it has one, no call has been made on it, and its buffer is empty.
 
 
-def read_small_file(guarded: Callable[..., Any]) -> Callable[..., Any]:
-    def read(stream: Any, /, *args: Any) -> Any:
+def read_small_file(guarded: Callable[..., object]) -> Callable[..., object]:
+    def read(stream: Any, /, *args: object) -> object:
         raw: Any = None if args or stream._vthreads_guard is not None else stream.raw
-        size = raw._vthreads_size if type(raw) is _File else 0
+        size = raw._vthreads_size if type(raw) is _PLAIN else 0
         if 0 < size < nowait.COPIED and size % _PAGE and "readall" not in raw.__dict__:
             buffer = bytearray(size + 1)
             try:
@@ -194,10 +217,10 @@ def read_small_file(guarded: Callable[..., Any]) -> Callable[..., Any]:
     return read
 
 
-def close_small_file(guarded: Callable[..., Any]) -> Callable[..., Any]:
-    def close(stream: Any, /) -> Any:
+def close_small_file(guarded: Callable[..., object]) -> Callable[..., object]:
+    def close(stream: Any, /) -> object:
         raw: Any = stream.raw if stream._vthreads_guard is None else None
-        if type(raw) is _File and raw._vthreads_size >= 0 and not descriptors.compensated:
+        if type(raw) is _PLAIN and raw._vthreads_size >= 0 and not descriptors.compensated:
             return _close_reader(stream)
         return guarded(stream)
 

@@ -10,7 +10,7 @@ import _socket
 import errno
 import sys
 import weakref
-from typing import Any
+from collections.abc import Callable
 
 from vthreads._core import Host, atomic, blocking_unbounded, current_host, lifecycle
 from vthreads._cpython.twin import Twin
@@ -23,65 +23,71 @@ from vthreads._os.unpatched import os
 from vthreads._sync.lock import Lock
 from vthreads._sync.waits import poll_until
 
-_Socket: Any = _socket.socket
-_connect, _connect_ex = _Socket.connect, _Socket.connect_ex
-_accept, _listen, _getsockopt = _Socket._accept, _Socket.listen, _Socket.getsockopt
+Accepted = tuple[int, object]  # This is a new connection's descriptor and its peer's address.
+_connect: Callable[..., None] = _socket.socket.connect
+_connect_ex: Callable[..., int] = _socket.socket.connect_ex
+_accept: Callable[[_socket.socket], Accepted] = vars(_socket.socket)["_accept"]
+_listen, _getsockopt = _socket.socket.listen, _socket.socket.getsockopt
 _set_blocking = os.set_blocking
 _TIMED_OUT = -1
+_MUST_WAIT: Accepted = (-1, None)
 
-# By descriptor: listeners with no duplicate here or in another process. Each has a dict whose one
-# entry is the host that is asking and accepting now.
+# These are the listeners that have no duplicate in this process or another, by descriptor. Each has
+# a dict whose one entry is the host that is checking for a connection and accepting it now.
 private_listeners: dict[int, dict[int, Host]] = {}
-# By process and socket: a lock, so that all the threads at a shared listener need one OS thread.
+# Threads take turns at a shared listener, so that together they need only one OS thread.
+# The key is the process's id and the socket's.
 _shared_turns: weakref.WeakValueDictionary[tuple[int, int], Lock] = weakref.WeakValueDictionary()
 lifecycle.before_fork.add(lifecycle.Stage.IO, private_listeners.clear)
 
 
 @atomic
-def _begin(sock: Any, address: Any) -> int:
+def _begin(sock: _socket.socket, address: object) -> int:
     fd = fileno(sock)
     if timeout_in_c(sock) is not None:
-        return int(_connect_ex(Twin().mirror(sock, fd), address))
+        return _connect_ex(Twin().mirror(sock, fd), address)
     _set_blocking(fd, False)
     try:
-        return int(_connect_ex(sock, address))
+        return _connect_ex(sock, address)
     finally:
         if fileno(sock) == fd:
             _set_blocking(fd, True)
 
 
-def _conclude(twin: Any, address: Any) -> int:
+def _conclude(twin: _socket.socket, address: object) -> int:
     require_ready(twin, WRITE)
-    if address is not None:  # this leaves the state of a blocking connect, as asking does not
-        return int(_connect_ex(twin, address))
-    return int(_getsockopt(twin, _socket.SOL_SOCKET, _socket.SO_ERROR))
+    # Connecting again marks the socket as connected, as a blocking `connect` would have.
+    if address is not None:
+        return _connect_ex(twin, address)
+    return _getsockopt(twin, _socket.SOL_SOCKET, _socket.SO_ERROR)
 
 
-def _establish(host: Host, sock: Any, address: Any) -> int:
+def _establish(host: Host, sock: _socket.socket, address: object) -> int:
     """Return 0, an error number, or `_TIMED_OUT`."""
     blocks = timeout_in_c(sock) is None
     code = _begin(sock, address)
-    if code == errno.EAGAIN and blocks:  # a Unix listener's backlog is full, and poll cannot tell
+    # A Unix listener's backlog is full, and `poll` cannot tell when it has room.
+    if code == errno.EAGAIN and blocks:
         return poll_until(lambda: {_begin(sock, address)} - {errno.EAGAIN}, sock).pop()
     if code != errno.EINPROGRESS and not (code == errno.EALREADY and blocks):
         return code
     try:
         again = address if blocks and sys.platform == "linux" else None
-        return int(call(host, sock, WRITE, _conclude, again))
+        return call(host, sock, WRITE, _conclude, again)
     except TimeoutError:
         return _TIMED_OUT
     except BlockingIOError:
         return code
 
 
-def _connects_in_c(host: Host, sock: Any) -> bool:
+def _connects_in_c(host: Host, sock: _socket.socket) -> bool:
     fd, timeout = fileno(sock), timeout_in_c(sock)
     if not host.cooperative or timeout == 0 or fd < 0:
         return True
     return timeout is None and not os.get_blocking(fd)
 
 
-def connect(sock: Any, address: Any, /) -> None:
+def connect(sock: _socket.socket, address: object, /) -> None:
     host, address = current_host(), resolved(sock, address)
     if not _connects_in_c(host, sock):
         try:
@@ -95,37 +101,37 @@ def connect(sock: Any, address: Any, /) -> None:
         _connect(sock, address)
 
 
-def connect_ex(sock: Any, address: Any, /) -> int:
+def connect_ex(sock: _socket.socket, address: object, /) -> int:
     host, address = current_host(), resolved(sock, address)
     if _connects_in_c(host, sock):
-        return int(_connect_ex(sock, address))
+        return _connect_ex(sock, address)
     code = _establish(host, sock, address)
     return errno.EWOULDBLOCK if code == _TIMED_OUT else code
 
 
-def listen(sock: Any, /, *backlog: int) -> None:
+def listen(sock: _socket.socket, /, *backlog: int) -> None:
     was_listening = _is_listening(sock)
     _listen(sock, *backlog)
     if not was_listening and not os.get_inheritable(fileno(sock)):
         private_listeners[fileno(sock)] = {}
 
 
-def _is_listening(sock: Any) -> bool:
+def _is_listening(sock: _socket.socket) -> bool:
     try:
         return bool(_getsockopt(sock, _socket.SOL_SOCKET, _socket.SO_ACCEPTCONN))
-    except OSError:  # macOS will not say
+    except OSError:  # macOS does not have this option.
         return False
 
 
-def accept(sock: Any, /) -> Any:
+def accept(sock: _socket.socket, /) -> Accepted:
     host, fd, timeout = current_host(), fileno(sock), timeout_in_c(sock)
-    # Even a platform thread takes turns at a private listener, lest it take what another has seen.
+    # Platform threads take turns too, or one could take a connection that another has just seen.
     if timeout is None and (turn := private_listeners.get(fd)) is not None:
         try:
             accepted = _accept_in_turn(sock, sock, turn, host)
         except BlockingIOError:
-            accepted = False
-        if accepted is False:
+            accepted = _MUST_WAIT
+        if accepted is _MUST_WAIT:
             accepted = _wait_for_turn(host, sock, turn)
         if accepted is not None:
             return accepted
@@ -134,7 +140,7 @@ def accept(sock: Any, /) -> Any:
     if timeout is not None:
         return call(host, sock, READ, _accept)
     if sys.platform == "linux" and not _is_listening(sock):
-        return _accept(sock)  # which fails
+        return _accept(sock)  # This raises the kernel's own error.
     with _shared_turns.setdefault((os.getpid(), id(sock)), Lock()):
         own = call(host, sock, READ, _duplicate_when_ready)
         try:
@@ -144,7 +150,7 @@ def accept(sock: Any, /) -> Any:
 
 
 @atomic
-def _wait_for_turn(host: Host, sock: Any, turn: dict[int, Host]) -> Any:
+def _wait_for_turn(host: Host, sock: _socket.socket, turn: dict[int, Host]) -> Accepted | None:
     host.cooperative += 1  # A platform thread must hear of a `close` too.
     try:
         twin = Twin().mirror(sock, fileno(sock))
@@ -154,7 +160,9 @@ def _wait_for_turn(host: Host, sock: Any, turn: dict[int, Host]) -> Any:
 
 
 @atomic
-def _accept_in_turn(twin: Any, sock: Any, turn: dict[int, Host], host: Host) -> Any:
+def _accept_in_turn(
+    twin: _socket.socket, sock: _socket.socket, turn: dict[int, Host], host: Host
+) -> Accepted | None:
     """Return None if the listener has been shared meanwhile."""
     if fileno(twin) not in private_listeners and fileno(twin) == fileno(sock):
         return None
@@ -167,6 +175,6 @@ def _accept_in_turn(twin: Any, sock: Any, turn: dict[int, Host], host: Host) -> 
     raise BlockingIOError
 
 
-def _duplicate_when_ready(twin: Any) -> int:
+def _duplicate_when_ready(twin: _socket.socket) -> int:
     require_ready(twin, READ)
-    return int(os.dup(fileno(twin)))
+    return os.dup(fileno(twin))

@@ -1,12 +1,13 @@
 """Name look-ups: the system's resolver, on a compensating carrier unless the name is a number."""
 
 import _socket
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from vthreads._core import blocking, current_host
 from vthreads._cpython.patching import original
 from vthreads._cpython.twin import family_of
 
+_getaddrinfo: Callable[..., Sequence[tuple[int, int, int, str, tuple[object, ...]]]]
 _getaddrinfo = original(_socket.getaddrinfo)
 
 
@@ -19,18 +20,18 @@ def _needs_lookup(host: object) -> bool:
         _socket.inet_pton(_socket.AF_INET6 if ":" in host else _socket.AF_INET, host)
     except OSError:
         return True
-    except ValueError:  # a null or a surrogate, for which the call has its own error
+    except ValueError:  # It has a null or a surrogate, which the call itself will refuse.
         pass
     return False
 
 
-def getaddrinfo(*args: Any, **kwargs: Any) -> Any:
+def getaddrinfo(*args: object, **kwargs: object) -> object:
     if _needs_lookup(args[0] if args else kwargs.get("host")):
         return blocking(_getaddrinfo, *args, **kwargs)
     return _getaddrinfo(*args, **kwargs)
 
 
-def resolved(sock: Any, address: Any) -> Any:
+def resolved(sock: _socket.socket, address: object) -> object:
     """`address` with its host as a number, so that using it does not block in the resolver."""
     if (
         isinstance(address, tuple)
@@ -44,7 +45,7 @@ def resolved(sock: Any, address: Any) -> Any:
         try:
             name = name.encode("ascii" if name.isascii() else "idna") if type(name) is str else name
         except UnicodeError:
-            return address  # the call itself has its own error for that
+            return address  # The call itself will refuse it.
         if name not in (b"", b"<broadcast>", "", "<broadcast>"):
             name = bytes(name) if isinstance(name, bytearray) else name
             return (blocking(_getaddrinfo, name, None, family_of(sock))[0][4][0], *address[1:])

@@ -7,7 +7,7 @@ file is read in pieces, which are sent as any data is.
 import socket
 from collections.abc import Callable
 from stat import S_ISREG
-from typing import Any
+from typing import Any, BinaryIO
 
 from vthreads._core import current_host
 from vthreads._io.files import os_calls
@@ -18,7 +18,7 @@ from vthreads._os.unpatched import os
 _PIECE = 1 << 17
 
 
-def _descriptor_of_data(file: Any) -> int | None:
+def _descriptor_of_data(file: BinaryIO) -> int | None:
     try:
         status = os.fstat(fd := int(file.fileno()))
     except (AttributeError, OSError):
@@ -29,7 +29,7 @@ def _descriptor_of_data(file: Any) -> int | None:
 def in_pieces(original: Callable[..., int]) -> Callable[..., int]:
     """Wrap `socket._sendfile_use_sendfile`, which is left the files that it does not send."""
 
-    def sendfile(sock: Any, file: Any, offset: int = 0, count: int | None = None) -> int:
+    def sendfile(sock: Any, file: BinaryIO, offset: int = 0, count: int | None = None) -> int:
         sock._check_sendfile_params(file, offset, count)
         waits = current_host().cooperative and timeout_of(sock) is None
         if not waits or (fd := _descriptor_of_data(file)) is None:

@@ -5,9 +5,10 @@ call stays among the descriptor's waiters while it makes one, so that a `close` 
 knows of it, and neither fails it nor lets it read from the next file to get that number.
 """
 
+import _socket
 import errno
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from vthreads._core import Duplicate, FileWaiter, Host, atomic, reactor_of
 from vthreads._cpython.twin import Twin, borrow, give_back
@@ -16,6 +17,7 @@ from vthreads._io.net.socket_modes import fileno, timeout_in_c, timeout_of
 from vthreads._io.readiness import is_ready
 from vthreads._os.unpatched import monotonic, os
 
+T = TypeVar("T")
 Attempt = Callable[..., Any]
 
 
@@ -23,24 +25,28 @@ def error_of(code: int) -> OSError:
     return OSError(code, os.strerror(code))
 
 
-def require_ready(twin: Any, events: int) -> None:
+def require_ready(twin: _socket.socket, events: int) -> None:
     """An attempt that moves no data."""
     if not is_ready(fileno(twin), events):
         raise BlockingIOError
 
 
-def call(host: Host, sock: Any, events: int, attempt: Attempt, *args: Any) -> Any:
+def call(
+    host: Host, sock: _socket.socket, events: int, attempt: Callable[..., T], *args: object
+) -> T:
     """Make the whole call. It has a twin of its own, since an audit hook may park inside it."""
-    plain = timeout_in_c(sock) is None  # and so it never waits in C, given `MSG_DONTWAIT`
-    twin = sock if plain else Twin().mirror(sock, fileno(sock))
+    # With no timeout, `MSG_DONTWAIT` is enough to keep C from waiting.
+    twin = None if timeout_in_c(sock) is None else Twin().mirror(sock, fileno(sock))
     try:
-        return attempt(twin, *args)
+        return attempt(twin or sock, *args)
     except BlockingIOError:
         pass
-    return repeat(host, sock, events, Twin().mirror(sock, -1) if plain else twin, attempt, args)
+    return repeat(host, sock, events, twin or Twin().mirror(sock, -1), attempt, args)
 
 
-def _attempt_on(fd: int, twin: Twin | None, attempt: Attempt, args: tuple[Any, ...]) -> Any:
+def _attempt_on(
+    fd: int, twin: Twin | None, attempt: Callable[..., T], args: tuple[object, ...]
+) -> T:
     if twin is not None:
         twin.fields[0] = fd
         return attempt(twin, *args)
@@ -53,15 +59,20 @@ def _attempt_on(fd: int, twin: Twin | None, attempt: Attempt, args: tuple[Any, .
 
 @atomic
 def repeat(
-    host: Host, sock: Any, events: int, twin: Twin | None, attempt: Attempt, args: tuple[Any, ...]
-) -> Any:
+    host: Host,
+    sock: _socket.socket,
+    events: int,
+    twin: Twin | None,
+    attempt: Callable[..., T],
+    args: tuple[object, ...],
+) -> T:
     """Make the rest of a call whose first attempt has failed. With no `twin` it borrows one."""
     fd = fileno(sock)
     deadline = duplicate = None
     timeout = timeout_in_c(sock)
     if timeout:
         deadline = monotonic() + timeout
-    elif timeout is not None:  # as TLS holds it
+    elif timeout is not None:  # TLS has set it to 0, and keeps the user's timeout elsewhere.
         timeout = timeout_of(sock)
         deadline = None if timeout is None else monotonic() + timeout
     elif socket_modes.kernel_timeouts_used:
@@ -90,4 +101,4 @@ def repeat(
                 raise TimeoutError("timed out") if timeout else error_of(errno.EAGAIN)
         raise error_of(errno.EBADF)
     finally:
-        duplicate = None  # or a traceback would keep the file open
+        duplicate = None  # Otherwise a traceback would keep the file open.

@@ -2,7 +2,6 @@
 
 import _socket
 from collections.abc import Callable
-from typing import Any
 
 from vthreads import _core
 from vthreads._core import blocking_unbounded
@@ -24,13 +23,13 @@ def close_descriptor(fd: int, /) -> None:
         _close(fd)
 
 
-def close(sock: Any, /) -> None:
-    fd = take_descriptor(sock)  # first, for the sake of a call that is about to park
+def close(sock: _socket.socket, /) -> None:
+    fd = take_descriptor(sock)  # This comes first, so that a call about to park sees it.
     if fd >= 0:
         close_descriptor(fd)
 
 
-def detach(sock: Any, /) -> int:
+def detach(sock: _socket.socket, /) -> int:
     fd = take_descriptor(sock)
     _core.before_close(fd)
     return fd
@@ -40,14 +39,14 @@ def duplicating(original: Callable[[int], int]) -> Callable[[int], int]:
     def dup(fd: int, /) -> int:
         duplicate = original(fd)
         private_listeners.pop(fd, None)
-        private_listeners.pop(duplicate, None)  # left by a listener that was freed unclosed
+        private_listeners.pop(duplicate, None)  # A freed listener may have had this number.
         socket_modes.notice_changeable(duplicate)
         return duplicate
 
     return dup
 
 
-def bequeathing(original: Callable[[int, bool], None]) -> Callable[[int, bool], None]:
+def watching_inheritance(original: Callable[[int, bool], None]) -> Callable[[int, bool], None]:
     def set_inheritable(fd: int, inheritable: bool, /) -> None:
         original(fd, inheritable)
         if inheritable:
@@ -57,7 +56,7 @@ def bequeathing(original: Callable[[int, bool], None]) -> Callable[[int, bool], 
 
 
 def spawning(original: Callable[..., int]) -> Callable[..., int]:
-    def fork_exec(*args: Any) -> int:
+    def fork_exec(*args: object) -> int:
         for fd in list(private_listeners):
             if objects.child_may_inherit(fd, args):
                 private_listeners.pop(fd, None)

@@ -15,10 +15,11 @@ from stat import S_ISSOCK
 from typing import Any
 
 from vthreads._cpython.twin import Twin
+from vthreads._io.calls import Policy
 from vthreads._os.poller import READ, WRITE
 from vthreads._os.unpatched import os
 
-HELD = "_vthreads_tls"  # the attribute in which a TLS socket keeps the timeout that its user sees
+HELD = "_vthreads_tls"  # In this attribute a TLS socket keeps the timeout that its user sees.
 fileno = _socket.socket.fileno
 timeout_in_c = _socket.socket.gettimeout
 _OPTIONS = (_socket.SO_RCVTIMEO, _socket.SO_SNDTIMEO, _socket.SO_LINGER)
@@ -27,7 +28,7 @@ kernel_timeouts_used = False
 lingering_used = False
 
 
-def timeout_of(sock: Any, /) -> float | None:
+def timeout_of(sock: _socket.socket, /) -> float | None:
     timeout = timeout_in_c(sock)
     if timeout == 0 and (held := getattr(sock, HELD, None)) is not None:
         timeout = held.timeout
@@ -53,7 +54,7 @@ def lingers(fd: int) -> bool:
     """Whether closing `fd` may wait for its data to be delivered."""
     try:
         return all(_option(fd, _socket.SO_LINGER, "ii"))
-    except OSError:  # closing will report it
+    except OSError:  # Closing it will raise the error.
         return False
 
 
@@ -63,7 +64,7 @@ def inspect_existing_sockets() -> None:
         if issubclass(type(found), socket.socket):
             fd = fileno(found)
             lingering_used |= lingers(fd)
-            with contextlib.suppress(OSError):  # it is closed
+            with contextlib.suppress(OSError):  # It may be closed.
                 for events in (READ, WRITE) if timeout_in_c(found) is None else ():
                     kernel_timeouts_used |= kernel_timeout(fd, events) is not None
 
@@ -76,7 +77,7 @@ def notice_changeable(fd: int) -> None:
 
 
 def watching_options(original: Callable[..., None]) -> Callable[..., None]:
-    def setsockopt(sock: Any, /, *args: Any) -> None:
+    def setsockopt(sock: _socket.socket, /, *args: object) -> None:
         global kernel_timeouts_used, lingering_used
         original(sock, *args)
         if args[1] in _OPTIONS and args[0] == _socket.SOL_SOCKET:
@@ -88,11 +89,11 @@ def watching_options(original: Callable[..., None]) -> Callable[..., None]:
     return setsockopt
 
 
-def watching_mode(command: int | None) -> Callable[..., Any]:
+def watching_mode(command: int | None) -> Policy:
     """For `os.set_blocking`, or for `fcntl` or `ioctl` with the command that does the same."""
 
-    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any) -> Any:
+    def wrap(original: Callable[..., object]) -> Callable[..., object]:
+        def call(*args: Any) -> object:
             result = original(*args)
             if command is None or args[1] == command:
                 fd = args[0].fileno() if hasattr(args[0], "fileno") else args[0]

@@ -13,6 +13,7 @@ import contextlib
 import errno
 import weakref
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from vthreads._core import Host, current_host, wait_fd
@@ -23,24 +24,28 @@ from vthreads._io.net.socket_modes import HELD, fileno, timeout_in_c, timeout_of
 from vthreads._os.poller import READ, WRITE
 from vthreads._os.unpatched import monotonic
 
-_Method = Callable[..., Any]
+_Method = Callable[..., object]
+_NO_SOCKET = "Underlying socket connection gone"  # This error has no code of its own.
 _set_timeout_in_c = _socket.socket.settimeout
-_sockets: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_sockets: weakref.WeakValueDictionary[int, _socket.socket] = weakref.WeakValueDictionary()
 
 
 class _Held:
     """What is kept beside a socket. Any thread may use it."""
 
-    __slots__ = ("calls", "gone", "timeout", "unclosed")
+    __slots__ = ("calls", "gone", "timeout", "twin", "unclosed")
 
     def __init__(self) -> None:
-        self.timeout: float | None = 0.0  # the user's, whenever C's is 0
-        self.calls: list[Host] = []  # where each call in progress is
-        self.unclosed: list[int] = []  # the descriptor, from `close` until the last call returns
-        self.gone = False  # the descriptor's number may be another file's
+        self.timeout: float | None = 0.0  # This is the user's timeout, while the one in C is 0.
+        self.calls: list[Host] = []  # It has the host of each call in progress.
+        self.unclosed: list[
+            int
+        ] = []  # It has the descriptor from `close` until the last call ends.
+        self.gone = False  # Once this is true, the descriptor's number may be another file's.
+        self.twin: Twin | None = None  # It stands in for the socket once that is closed.
 
     def is_idle(self) -> bool:
-        return all(host.gone for host in tuple(self.calls))  # a fork leaves calls behind
+        return all(host.gone for host in tuple(self.calls))  # A fork leaves calls behind.
 
     def finish_closing(self) -> None:
         try:
@@ -51,15 +56,20 @@ class _Held:
         close_descriptor(fd)
 
 
-def _hold(sock: Any) -> _Held:
+def _has_ended(sock: _socket.socket) -> bool:
+    """Whether an `SSLSocket` is a plain socket again."""
+    return getattr(sock, "_sslobj", None) is None
+
+
+def _hold(sock: _socket.socket) -> _Held:
     _sockets[id(sock)] = sock
     held: _Held = vars(sock).setdefault(HELD, _Held())
     return held
 
 
-def _give_back(sock: Any, held: _Held) -> None:
+def _give_back(sock: _socket.socket, held: _Held) -> None:
     if fileno(sock) >= 0 and timeout_in_c(sock) == 0:
-        with contextlib.suppress(OSError):  # closed meanwhile
+        with contextlib.suppress(OSError):  # It may have been closed meanwhile.
             _set_timeout_in_c(sock, held.timeout)
             held.timeout = 0.0
 
@@ -70,51 +80,51 @@ def give_all_back() -> None:
         _give_back(sock, getattr(sock, HELD))
 
 
-def _settle(sock: Any, held: _Held) -> None:
+def _settle(sock: _socket.socket, held: _Held) -> None:
     """TLS has ended on this socket. Whoever is the last to use it tidies up."""
     if held.is_idle():
         _give_back(sock, held)
         held.finish_closing()
 
 
-def getblocking(sock: Any, /) -> bool:
+def getblocking(sock: _socket.socket, /) -> bool:
     return timeout_of(sock) != 0
 
 
-def settimeout(sock: Any, timeout: float | None, /) -> None:
+def settimeout(sock: _socket.socket, timeout: float | None, /) -> None:
     held = getattr(sock, HELD, None)
     if held is None:
         _set_timeout_in_c(sock, timeout)
-    elif fileno(sock) < 0 or timeout_in_c(sock) != 0 or (sock._sslobj is None and held.is_idle()):
+    elif fileno(sock) < 0 or timeout_in_c(sock) != 0 or (_has_ended(sock) and held.is_idle()):
         _set_timeout_in_c(sock, timeout)
         held.timeout = 0.0
     elif timeout is None or (type(timeout) is float and 0 <= timeout < 1e6):
         held.timeout = timeout
     else:
         scratch = Twin().mirror(sock, fileno(sock))
-        _set_timeout_in_c(scratch, timeout)  # raises what the stdlib does
+        _set_timeout_in_c(scratch, timeout)  # This raises the stdlib's own errors.
         held.timeout = timeout_in_c(scratch)
 
 
-def setblocking(sock: Any, flag: bool, /) -> None:
+def setblocking(sock: _socket.socket, flag: bool, /) -> None:
     settimeout(sock, None if flag else 0.0)
 
 
 def ending(original: _Method) -> _Method:
     """Wrap a method of `SSLSocket` that may leave it a plain socket."""
 
-    def call(sock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def call(sock: _socket.socket, /, *args: object, **kwargs: object) -> object:
         try:
             return original(sock, *args, **kwargs)
         finally:
-            if sock._sslobj is None and hasattr(sock, HELD):
+            if _has_ended(sock) and hasattr(sock, HELD):
                 _settle(sock, getattr(sock, HELD))
 
     return call
 
 
 def detaching(original: _Method) -> _Method:
-    def detach(sock: Any, /) -> Any:
+    def detach(sock: _socket.socket, /) -> object:
         if (held := getattr(sock, HELD, None)) is not None and held.is_idle():
             _give_back(sock, held)
         return original(sock)
@@ -123,7 +133,7 @@ def detaching(original: _Method) -> _Method:
 
 
 def closing(original: _Method) -> _Method:
-    def close(sock: Any, /) -> None:
+    def close(sock: _socket.socket, /) -> None:
         held = getattr(sock, HELD, None)
         fd = -1 if held is None else take_descriptor(sock)
         original(sock)
@@ -137,14 +147,14 @@ def closing(original: _Method) -> _Method:
     return close
 
 
-def parking(method: _Method, operation: str | None, module: Any) -> _Method:
+def parking(method: _Method, operation: str | None, module: ModuleType) -> _Method:
     """Wrap a method of `_ssl._SSLSocket`. `module` is `_ssl`."""
     wants_read, wants_write = module.SSLWantReadError, module.SSLWantWriteError
 
-    def call(connection: Any, /, *args: Any) -> Any:
+    def call(connection: Any, /, *args: object) -> object:
         sock = connection.owner
         if not isinstance(sock, _socket.socket) or not hasattr(sock, "_sslobj"):
-            return method(connection, *args)  # over memory buffers, which never wait
+            return method(connection, *args)  # It uses memory buffers, which never wait.
         held = getattr(sock, HELD, None) or _hold(sock)
         host = current_host()
         held.calls.append(host)
@@ -156,6 +166,7 @@ def parking(method: _Method, operation: str | None, module: Any) -> _Method:
                 held.timeout = timeout
                 _set_timeout_in_c(sock, 0)
             deadline = monotonic() + timeout if timeout else None
+            uses_twin = False
             while fd >= 0 and not held.gone:
                 try:
                     return method(connection, *args)
@@ -163,17 +174,25 @@ def parking(method: _Method, operation: str | None, module: Any) -> _Method:
                     if timeout == 0:
                         raise
                     events = READ if isinstance(error, wants_read) else WRITE
+                except module.SSLError as error:
+                    if _NO_SOCKET not in str(error) or fileno(sock) >= 0 or uses_twin:
+                        raise
+                    # From 3.15 C refuses a closed socket, but this call began before the close.
+                    held.twin = held.twin or Twin().mirror(sock, fd)
+                    held.twin.stand_in_for(sock, connection)
+                    uses_twin = True
+                    continue
                 outcome = wait_fd(fd, events, deadline, sock)
                 if outcome is False:
                     name = operation or ("read" if events == READ else "write")
                     raise TimeoutError(f"The {name} operation timed out")
-                if outcome is not True:  # detached, or closed by its number
+                if outcome is not True:  # It was detached, or closed by its number.
                     del outcome
                     break
             raise error_of(errno.EBADF)
         finally:
             held.calls.remove(host)
-            if sock._sslobj is None:
+            if _has_ended(sock):
                 _settle(sock, held)
 
     return call

@@ -3,7 +3,7 @@
 import operator
 import resource
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 from vthreads._core import current_host, wait_fd
 from vthreads._os.pidfd import pidfd_open
@@ -11,8 +11,10 @@ from vthreads._os.poller import READ
 from vthreads._os.unpatched import os
 from vthreads._sync.waits import poll_until
 
+T = TypeVar("T")
+Status = TypeVar("Status", bound=tuple[object, ...])
 _waitpid = os.waitpid
-_watching: list[None] = []  # an entry for each open pidfd
+_watching: list[None] = []  # It has an entry for each open pidfd.
 
 
 def _pidfd(pid: int) -> int | None:
@@ -21,7 +23,7 @@ def _pidfd(pid: int) -> int | None:
     return pidfd_open(pid) if pid > 0 and len(_watching) < limit // 16 else None
 
 
-def _await(attempt: Callable[[], Any], pid: int) -> Any:
+def _await(attempt: Callable[[], T | None], pid: int) -> T | None:
     """`attempt` gives None while there is nothing to report. `pid` is 0 unless an exit is meant."""
     result = attempt()
     if result is None and (fd := _pidfd(operator.index(pid))) is not None:
@@ -35,28 +37,28 @@ def _await(attempt: Callable[[], Any], pid: int) -> Any:
     return result or poll_until(attempt, "a child process")
 
 
-def _parks(options: Any) -> bool:
+def _parks(options: object) -> bool:
     return (
         bool(current_host().cooperative) and isinstance(options, int) and not options & os.WNOHANG
     )
 
 
-def _reported(result: Any) -> Any:
+def _reported(result: Status) -> Status | None:
     return result if result[0] else None
 
 
-def waitpid(pid: int, options: int, /) -> Any:
+def waitpid(pid: int, options: int, /) -> object:
     if not _parks(options):
         return _waitpid(pid, options)
     return _await(lambda: _reported(_waitpid(pid, options | os.WNOHANG)), 0 if options else pid)
 
 
-def wait(original: Callable[..., Any]) -> Callable[..., Any]:
+def wait(original: Callable[..., Status]) -> Callable[..., object]:
     return lambda: waitpid(-1, 0) if current_host().cooperative else original()
 
 
-def wait3(original: Callable[..., Any]) -> Callable[..., Any]:
-    def call(options: int) -> Any:
+def wait3(original: Callable[..., Status]) -> Callable[..., object]:
+    def call(options: int) -> object:
         if not _parks(options):
             return original(options)
         return _await(lambda: _reported(original(options | os.WNOHANG)), 0)
@@ -64,8 +66,8 @@ def wait3(original: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def wait4(original: Callable[..., Any]) -> Callable[..., Any]:
-    def call(pid: int, options: int) -> Any:
+def wait4(original: Callable[..., Status]) -> Callable[..., object]:
+    def call(pid: int, options: int) -> object:
         if not _parks(options):
             return original(pid, options)
         return _await(lambda: _reported(original(pid, options | os.WNOHANG)), 0 if options else pid)
@@ -73,8 +75,8 @@ def wait4(original: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def waitid(original: Callable[..., Any]) -> Callable[..., Any]:
-    def call(kind: int, ident: int, options: int, /) -> Any:
+def waitid(original: Callable[..., object]) -> Callable[..., object]:
+    def call(kind: int, ident: int, options: int, /) -> object:
         if not _parks(options):
             return original(kind, ident, options)
         exit_of_one = kind == os.P_PID and not options & (os.WSTOPPED | os.WCONTINUED)
