@@ -1,10 +1,11 @@
 """`python -m tests.soak`: mix every kind of wait for a while, and check that nothing goes amiss."""
 
 import argparse
+import importlib
 
-from tests.soak import workloads  # noqa: F401 (importing registers them)
 from tests.soak.rounds import WORKLOADS
 from tests.soak.supervisor import soak
+from vthreads._libraries import gates
 
 parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
 parser.add_argument("--seconds", type=float, default=30, help="how long to run (default 30)")
@@ -13,8 +14,17 @@ parser.add_argument("--seed", type=int, default=0, help="fixes each round's choi
 parser.add_argument(
     "--patience", type=float, default=30, help="seconds until a round counts as hung (default 30)"
 )
-parser.add_argument("--only", nargs="+", choices=WORKLOADS, help="run just these workloads")
+parser.add_argument(
+    "--libraries", action="store_true", help="run gated calls instead; needs NumPy and lxml"
+)
+parser.add_argument("--only", nargs="+", metavar="NAME", help="run just these workloads")
 options = parser.parse_args()
+if options.libraries and (why_off := gates.status().why_off):
+    parser.error(f"--libraries needs the gates, which are off because {why_off}")
+# Importing a module registers its workloads.
+importlib.import_module(f"tests.soak.{'libraries' if options.libraries else 'workloads'}")
+if not set(options.only or ()) <= set(WORKLOADS):
+    parser.error(f"--only takes these workloads: {', '.join(WORKLOADS)}")
 for name in ("seconds", "parallelism", "patience"):
     if not 0 < getattr(options, name) < float("inf"):
         parser.error(f"--{name} must be a positive number")

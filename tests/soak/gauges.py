@@ -8,19 +8,22 @@ from typing import NamedTuple
 import psutil
 
 from vthreads._core import runtime
+from vthreads._libraries import gates
 from vthreads._os import unpatched
 
 SETTLING = 10  # seconds for idle carriers to retire
 # Bounded caches (idle greenlets, spent timers, the allocator's arenas) may still be filling.
 _SPARE_BLOCKS, _SPARE_MEGABYTES = 30_000, 30
+_IDLE_SHADOWS = 32
 
 
 class Reading(NamedTuple):
     virtual_threads: int
-    os_threads: int
+    os_threads: int  # Idle shadows are left out, as far as their cap.
     descriptors: int
     blocks: int
     megabytes: int
+    kept_shadows: int = 0
 
     def __str__(self):
         return ", ".join(f"{n} {name.replace('_', ' ')}" for name, n in self._asdict().items())
@@ -28,13 +31,14 @@ class Reading(NamedTuple):
 
 def read():
     gc.collect()
-    process = psutil.Process()
+    process, shadows = psutil.Process(), gates.status()
     return Reading(
         runtime.thread_count(),
-        process.num_threads(),
+        process.num_threads() - min(shadows.shadows, _IDLE_SHADOWS),
         process.num_fds(),
         sys.getallocatedblocks(),
         process.memory_info().rss >> 20,
+        shadows.kept_shadows,
     )
 
 
@@ -42,7 +46,7 @@ def leaked_handles(reading, idle):
     """Threads and descriptors have no allowance: each lap must give back all that it took."""
     return [
         f"{name} went from {getattr(idle, name)} to {getattr(reading, name)}"
-        for name in ("virtual_threads", "os_threads", "descriptors")
+        for name in ("virtual_threads", "os_threads", "descriptors", "kept_shadows")
         if getattr(reading, name) > getattr(idle, name)
     ]
 

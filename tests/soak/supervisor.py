@@ -4,6 +4,7 @@ The supervisor is the main thread. It waits and writes through unpatched calls o
 still report when the runtime is stuck.
 """
 
+import ctypes
 import faulthandler
 import logging
 import os
@@ -17,6 +18,7 @@ from time import monotonic
 import vthreads
 from tests.soak import gauges
 from vthreads._core import runtime
+from vthreads._libraries import gates
 from vthreads._os import unpatched
 
 _FEWEST_LAPS, _LONGEST_LAP = 3, 10
@@ -87,13 +89,13 @@ def soak(workloads, seconds, parallelism, seed, patience):
     vthreads.patch_all()
     faulthandler.enable()
     threading.excepthook = sys.unraisablehook = _on_error
-    logging.getLogger("vthreads").setLevel(logging.ERROR)  # a busy machine looks like a pin
+    logging.getLogger("vthreads").setLevel(logging.ERROR)  # Some workloads pin on purpose.
 
     laps = max(_FEWEST_LAPS, round(seconds / _LONGEST_LAP), min(int(seconds / 2), 9))
     # The last resort, for when this thread is stuck too. It has an OS thread, so it comes first.
     limit = seconds / laps + 2 * patience + 30
     faulthandler.dump_traceback_later(limit, exit=True)
-    vthreads.spawn(int).join()
+    vthreads.run(ctypes.CDLL(None).usleep, 5000)  # This starts the threads that stay for good.
     idle, readings = gauges.read(), []
     drivers = [Driver(name, workload, seed) for name, workload in workloads.items()]
     for lap in range(1, laps + 1):
@@ -110,4 +112,5 @@ def soak(workloads, seconds, parallelism, seed, patience):
         fail(f"leak: {'; '.join(leaks)}")
     say("rounds: " + ", ".join(f"{driver.name} {driver.rounds}" for driver in drivers))
     say("events: " + ", ".join(f"{name} {n}" for name, n in sorted(runtime.default.counts.items())))
+    say(f"gates: {gates.status()}")
     say("passed")
