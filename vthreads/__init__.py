@@ -18,8 +18,9 @@ from vthreads._concurrent import (
 )
 from vthreads._core import blocking
 from vthreads._diagnostics import dump, stats
-from vthreads._errors import Interrupted
+from vthreads._errors import Interrupted, SerializationError, Serialized
 from vthreads._patch import is_patched, patch_all
+from vthreads._serialization import park_and_serialize, unpark_serialized
 from vthreads._sync.waits import no_preemption, park, sleep, timeout, uninterruptible, yield_now
 from vthreads._threads.launch import interrupt, unpark
 from vthreads._threads.main import on_main, run
@@ -38,6 +39,8 @@ __all__ = [
     "RecursiveTask",
     "Scheduler",
     "ScopedValue",
+    "SerializationError",
+    "Serialized",
     "TaskScope",
     "Thread",
     "ThreadState",
@@ -54,6 +57,7 @@ __all__ = [
     "on_main",
     "parallel_map",
     "park",
+    "park_and_serialize",
     "patch_all",
     "run",
     "select",
@@ -63,5 +67,6 @@ __all__ = [
     "timeout",
     "uninterruptible",
     "unpark",
+    "unpark_serialized",
     "yield_now",
 ]
