@@ -136,7 +136,6 @@ def install():
     # Sections would turn the explorer's trace hook off, so each thread's go to blank memory.
     sections._cached.clear()
     sections._GLOBALS["_current_thread_state"] = current_thread_state
-    sections._GLOBALS["_leave_tracing"] = id
     modules = [module for name, module in sys.modules.items() if name.startswith("vthreads.")]
     for module in (*modules, threading, queue):
         for name, value in list(vars(module).items()):

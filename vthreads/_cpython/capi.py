@@ -19,8 +19,7 @@ def address_of(c_function: object) -> int:
 
 def memory(address: int, size: int) -> memoryview:
     """A writable view of raw memory. Indexing it runs no bytecode and keeps the GIL."""
-    view: memoryview = _from_memory(address, size, 0x200)  # PyBUF_WRITE
-    return view
+    return _ALL_BYTES[address - 1 : address - 1 + size]
 
 
 def words(address: int, count: int) -> memoryview:
@@ -30,6 +29,7 @@ def words(address: int, count: int) -> memoryview:
 _from_memory = function(
     "PyMemoryView_FromMemory", _OBJECT, _POINTER, ctypes.c_ssize_t, ctypes.c_int
 )
+_ALL_BYTES: memoryview = _from_memory(1, 1 << 60, 0x200)  # The flag is PyBUF_WRITE.
 incref = function("Py_IncRef", None, _OBJECT)
 decref = function("Py_DecRef", None, _POINTER)
 object_at = function("Py_NewRef", _OBJECT, _POINTER)

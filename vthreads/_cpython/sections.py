@@ -82,12 +82,14 @@ def wrap(_body):
         _outer = _state[{TRACING}]
         if _outer >= {INSIDE}:
             return _body({arguments})
-        _state[{TRACING}] = _outer + {INSIDE}
         _room = None
-        if _state[{ROOM}] < {HEADROOM}{or_no_c_room}:
-            _room = _state[{ROOM}], _state[{C_ROOM}]
-            _state[{ROOM}], _state[{C_ROOM}] = _room[0] + {HEADROOM}, _room[1] + {HEADROOM}
         try:
+            if _state[{ROOM}] < {HEADROOM}{or_no_c_room}:
+                _room = _state[{ROOM}], _state[{C_ROOM}]
+                _state[{ROOM}], _state[{C_ROOM}] = _room[0] + {HEADROOM}, _room[1] + {HEADROOM}
+            if {has_cached_flag} and (_state[{TRACE}] or _state[{PROFILE}]):
+                _enter_tracing(_current_thread_state())
+            _state[{TRACING}] = _outer + {INSIDE}
             return _body({arguments})
         finally:
             if {has_cached_flag} and (_state[{TRACE}] or _state[{PROFILE}]):
@@ -107,7 +109,7 @@ _CONSTANTS = {
     "TRACE": _TRACE,
     "PROFILE": _PROFILE,
     "or_no_c_room": f" or _state[{_C_ROOM}] < {HEADROOM}" if _C_ROOM != _ROOM else "",
-    # Python 3.11 caches whether hooks are on, and may have worked that out inside the section.
+    # Python 3.11 caches whether hooks are on, and only its own functions keep that up to date.
     "has_cached_flag": THREAD_STATE.cframe is not None,
 }
 _GLOBALS = {
@@ -116,6 +118,7 @@ _GLOBALS = {
     "_get_ident": get_ident,
     "_ALL_INTS": _ALL_INTS,
     "_current_thread_state": capi.current_thread_state,
+    "_enter_tracing": capi.enter_tracing,
     "_leave_tracing": capi.leave_tracing,
 }
 
@@ -165,6 +168,8 @@ def call_out(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> 
             capi.leave_tracing(capi.current_thread_state())
         return _unmarked(function, args, kwargs)
     finally:
+        if THREAD_STATE.cframe is not None and (state[_TRACE] or state[_PROFILE]):
+            capi.enter_tracing(capi.current_thread_state())
         state[TRACING] = inside
 
 

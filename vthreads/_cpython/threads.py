@@ -10,9 +10,6 @@ from typing import Any
 stdlib: Any = threading  # This reaches the module's private names.
 INHERITS_CONTEXT = bool(getattr(sys.flags, "thread_inherit_context", False))
 _HANDLE = "_os_thread_handle" if sys.version_info >= (3, 14) else "_handle"
-_UnraisableHookArgs: Any = next(
-    kind for kind in tuple.__subclasses__() if kind.__name__ == "UnraisableHookArgs"
-)
 
 
 class _MadeWhenRead:
@@ -77,7 +74,9 @@ def report_unraisable(error: BaseException, fn: object) -> None:
     """Tell of the failure of a thread from `_thread.start_new_thread`, as C does."""
     message = "Exception ignored in thread started by"
     origin = (f"{message} {fn!r}", None) if sys.version_info >= (3, 13) else (message, fn)
-    report = _UnraisableHookArgs((type(error), error, error.__traceback__, *origin))
+    # No global may hold this type. Ours last to the end, when CPython expects it to be unused.
+    kind: Any = next(c for c in tuple.__subclasses__() if c.__name__ == "UnraisableHookArgs")
+    report = kind((type(error), error, error.__traceback__, *origin))
     try:
         sys.unraisablehook(report)
     except BaseException:
