@@ -13,7 +13,7 @@ from setuptools.command.build_ext import build_ext
 
 NATIVE = Path("vthreads", "_native")
 STRICT = os.environ.get("VTHREADS_STRICT_BUILD") == "1"
-FLAGS = ["-std=gnu11", "-O2", "-fvisibility=hidden", "-Wall", "-Wextra"]
+FLAGS = ["-std=gnu11", "-O2", "-fvisibility=hidden", "-fno-plt", "-Wall", "-Wextra"]
 # The processor's shadow stack (CET) cannot follow a switch of stacks, so the gates must not be
 # marked as fit for it.
 FLAGS_BY_PART = {"gates": ["-fcf-protection=none"]}

@@ -178,18 +178,15 @@ def test_a_program_without_such_a_library_loads_nothing(run):
 def test_with_native_off_a_library_works_and_is_reported(run):
     def body():
         import vthreads
-        from vthreads._libraries import gates
         from vthreads._os.unpatched import get_ident
 
-        reports = []
-        gates.on_unprotected.append(lambda *report: reports.append(report))
         vthreads.patch_all()
         import probe
 
         assert vthreads.spawn(lambda: probe.thread() == get_ident()).result()
-        assert reports == [("probe", "the setting native is false")]
 
-    run(body, VTHREADS_NATIVE=0)
+    warning = run(body, VTHREADS_NATIVE=0).stderr
+    assert "probe" in warning and "the setting native is false" in warning
 
 
 def test_every_pointer_into_this_processs_libraries_is_gated_or_explained(probe):

@@ -93,6 +93,12 @@ def held_by(holder: object) -> Iterator[Pointer]:
     return (Pointer(holder, field, address) for field, address in found.items() if address)
 
 
+def is_numeric_buffer(kind: type) -> bool:
+    """Whether its instances can be multiplied, and export their memory."""
+    fields = {pointer.field for pointer in held_by(kind)}
+    return fields >= {"tp_as_number[2]", "tp_as_buffer[0]"}
+
+
 def c_name_of(kind: type) -> str:
     return ctypes.string_at(_fields_of(kind, 2)[1]).decode(errors="replace")
 

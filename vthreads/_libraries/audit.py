@@ -15,6 +15,7 @@ from vthreads._os.loaded import Library
 UNEXPLAINED = "no reason is known, so this is a fault in vthreads"
 _MEMORY = "any thread may do this for the collector, and libraries compare these slots"
 _CYTHON = "Cython's modules share this class, so its instances are gated by their own code"
+_DATA = "it only frees an array or a number, and its gate would double the cost of a sum"
 _FULL = "all gates are in use"
 _MEMORY_SLOTS = ("tp_traverse", "tp_clear", "tp_alloc", "tp_free", "tp_is_gc")
 _MOST_GATES = 65535
@@ -76,6 +77,8 @@ def _reason(pointer: Pointer) -> str:
     if pointer.field in _MEMORY_SLOTS:
         return _MEMORY
     owner = _class_of(pointer.holder)
+    if pointer.field == "tp_dealloc" and pointers.is_numeric_buffer(owner):
+        return _DATA
     is_instance = owner is type(pointer.holder)
     if not is_instance and (
         pointers.c_name_of(owner).startswith("_cython_") or pointers.is_cython_function(owner)

@@ -19,7 +19,7 @@ from typing import NamedTuple
 from vthreads import _config, _native
 from vthreads._core import atomic, shadows
 from vthreads._cpython import patching, pointers
-from vthreads._libraries import away_from_home
+from vthreads._libraries import away_from_home, unprotected
 from vthreads._os import elf, loaded, unpatched, verdicts
 from vthreads._os.loaded import Library
 from vthreads._os.verdicts import Kind
@@ -28,8 +28,6 @@ _LOANS = {Kind.PER_CALL: 1, Kind.PER_THREAD: 2}  # These are the values of `Loan
 _OTHER_KINDS = (Kind.INTERPRETER, Kind.SYSTEM, Kind.ADAPTED)
 _LARGEST_SEARCH = 64 << 20  # A library's pointers to CPython lie early in its data.
 
-# Each is called with a library's name, and why gates are off, when that library would need them.
-on_unprotected: list[Callable[[str, str], object]] = []
 gated: dict[Library, Kind] = {}
 
 _mutex = unpatched.Mutex()  # It guards `_outcome` and `_recorders`.
@@ -60,8 +58,7 @@ def compiled_for(library: str) -> ModuleType | None:
     """The compiled part. If that is off, say that `library` goes without it."""
     outcome = _load()
     if isinstance(outcome, str):
-        for listener in on_unprotected:
-            listener(library, outcome)
+        unprotected.warn(library, outcome)
         return None
     return outcome
 

@@ -3,18 +3,21 @@
 
 enum { FEW_ARGUMENTS = 32 };
 
-__thread bool is_platform_thread;
+THREAD_LOCAL bool is_platform_thread;
 
-/* The host of the calling OS thread, if that runs a virtual thread now. */
-static PyObject *virtual_host(void) {
-    PyObject *ident =
-        this_caller ? Py_NewRef(this_caller->context.ident) : PyLong_FromSize_t(pthread_self());
+/* The virtual thread that the calling OS thread runs now, if any. It sets `this_caller`. */
+static PyObject *virtual_task(void) {
+    if (this_caller && this_caller->carrier)
+        return peek(this_caller->carrier, names.task);
+    PyObject *ident = PyLong_FromSize_t(pthread_self());
     PyObject *host = ident ? PyDict_GetItem(policy.hosts, ident) : NULL;
     Py_XDECREF(ident);
-    if (host && Py_IS_TYPE(host, (PyTypeObject *)policy.carrier_type))
-        return host;
-    PyObject *carrier = peek(peek(host, names.task), names.carrier);
-    return carrier && carrier != Py_None ? host : NULL;
+    PyObject *task = peek(host, names.task), *carrier = peek(task, names.carrier);
+    is_platform_thread |= ident && !this_caller && (!carrier || carrier == Py_None);
+    if (is_platform_thread || (!this_caller && !caller_new()))
+        return NULL;
+    this_caller->carrier = host == carrier ? carrier : NULL;
+    return task;
 }
 
 /* A callback cannot switch to a greenlet that was made outside its call. Ours are children of the
@@ -26,8 +29,20 @@ static bool is_in_users_greenlet(void) {
     return parent && parent != Py_None && peek(parent, names.parent) != Py_None;
 }
 
-void *call_through(const Site *site, void **arguments) {
-    PyThreadState *state = PyThreadState_GetUnchecked();
+/* Every case but the usual one, in which a thread on a carrier has the shadow that it needs. */
+static Shadow *choose_shadow(PyThreadState *state, Shadow *kept, Loan loan) {
+    Aside aside = step_aside(state);
+    PyObject *task = virtual_task();
+    Shadow *shadow = NULL;
+    if (this_caller && (task || kept) && !(loan == LOAN_CALL && is_in_users_greenlet()))
+        shadow = kept ? kept : shadow_borrow(loan);
+    if (shadow && !kept)
+        shadow->call.task = task;
+    step_back(&aside);
+    return shadow;
+}
+
+void *call_through(PyThreadState *state, const Site *site, void **arguments) {
     Loan loan = site->loan;
     if (loan == LOAN_BY_BODY) /* the body is the first field of Cython's generators */
         loan = loan_at(*(void **)((PyObject *)arguments[0] + 1));
@@ -38,31 +53,21 @@ void *call_through(const Site *site, void **arguments) {
             shadow_keep(shadow);
         return invoke(site, arguments);
     }
-    shadow = shadow_kept_by(state);
-    if (loan == LOAN_NONE || (shadow ? shadow->state != IDLE : is_platform_thread || !may_borrow))
+    shadow = is_platform_thread && !this_caller ? NULL : shadow_kept_by(state);
+    bool has_none = shadow ? shadow->state != IDLE : is_platform_thread || !may_borrow;
+    if (has_none || loan == LOAN_NONE || Py_IsFinalizing())
+        return invoke(site, arguments);
+    bool is_usual = shadow && loan == LOAN_THREAD && this_caller && this_caller->carrier;
+    if (!is_usual && !(shadow = choose_shadow(state, shadow, loan)))
         return invoke(site, arguments);
 
-    Aside aside = step_aside(state);
-    PyObject *host = virtual_host();
-    is_platform_thread |= !host && !this_caller;
-    if ((!host && !shadow) || Py_IsFinalizing() || (loan == LOAN_CALL && is_in_users_greenlet()) ||
-        (!this_caller && !caller_new()))
-        shadow = NULL;
-    else if (!shadow)
-        shadow = shadow_borrow(loan);
-    if (shadow) {
-        Call *call = &shadow->call;
-        call->site = site;
-        memcpy(call->arguments, arguments, sizeof call->arguments);
-        call->caller = this_caller;
-        call->host = host;
-        call->task = peek(host, names.task);
-        call->may_hand_off = host && Py_IS_TYPE(host, (PyTypeObject *)policy.carrier_type) &&
-                             site->signature != ANCHORED && !shadow->forked;
-    }
-    step_back(&aside);
-    if (!shadow)
-        return invoke(site, arguments);
+    Call *call = &shadow->call;
+    call->site = site;
+    for (int index = 0; index < ARGUMENTS; index++)
+        call->arguments[index] = ((void *volatile *)arguments)[index]; /* wider loads would stall */
+    call->caller = this_caller;
+    call->may_hand_off = this_caller->carrier && site->signature != ANCHORED && !shadow->forked;
+    this_caller->context.state = state;
     return call_as_shadow(shadow, site->signature == SEND ? arguments[2] : NULL);
 }
 
@@ -70,11 +75,10 @@ void *call_through(const Site *site, void **arguments) {
 void *call_as_shadow(Shadow *shadow, PyObject **sent) {
     Call *call = &shadow->call;
     Caller *caller = call->caller;
-    caller->context.state = PyThreadState_GetUnchecked();
     bool in_section = caller->context.state->tracing >= IN_SECTION;
     shadow->state = BUSY;
     call->released_at = call->released_for = call->has_host = 0;
-    call->estimate = estimate_for(call->site, lend_thread(shadow));
+    call->instruction = lend_thread(shadow);
     shadow->context.clock_offset = caller->context.clock_offset;
 
     pass_gil(&caller->context, &shadow->context);
@@ -84,10 +88,10 @@ void *call_as_shadow(Shadow *shadow, PyObject **sent) {
     bool handed_off = stage_of(shadow) != RETURNED;
     if (handed_off)
         await_handed_off(shadow, in_section);
-    if (call->forked)
-        adopt_child(shadow);
-    if (call->has_host) {
+    if (call->forked || call->has_host) {
         Aside aside = step_aside(caller->context.state);
+        if (call->forked)
+            adopt_child(shadow);
         PyDict_DelItem(policy.hosts, shadow->context.ident);
         step_back(&aside);
     }
@@ -115,32 +119,37 @@ static PyObject **copy_arguments(Call *call, PyObject **few) {
     return many;
 }
 
-/* The shadow's side. It returns when the shadow is next switched to. */
-void call_serve(Shadow *shadow) {
+/* The shadow's side. Each switch to it is for one call, until it is switched to in order to end. */
+void serve_calls(Shadow *shadow) {
     Call *call = &shadow->call;
-    Signature signature = call->site->signature;
-    PyObject *few[FEW_ARGUMENTS], **many = NULL;
-    if (shadow->forked)
-        state_rebind(shadow->context.state);
-    if (signature >= VECTOR && signature <= VECTOR_METHOD)
-        many = copy_arguments(call, few);
-    if (signature == SEND)
-        call->arguments[2] = &call->sent;
+    while (shadow->state == BUSY) {
+        Signature signature = call->site->signature;
+        PyObject *few[FEW_ARGUMENTS], **many = NULL;
+        if (shadow->forked)
+            state_rebind(shadow->context.state);
+        if (signature >= VECTOR && signature <= VECTOR_METHOD)
+            many = copy_arguments(call, few);
+        if (signature == SEND)
+            call->arguments[2] = &call->sent;
 
-    uint64_t base = (shadow->ticket & ~(uint64_t)STAGE_MASK) + NEXT_CALL;
-    uint64_t ticket = base + (call->may_hand_off ? INLINE : PINNED);
-    atomic_store_explicit(&shadow->ticket, ticket, memory_order_release);
-    if (call->may_hand_off)
-        watch(call->caller, shadow);
-    call->result = invoke(call->site, call->arguments);
-    if (many)
-        PyMem_Free(many);
-    if (call->released_for)
-        note_duration(call);
+        uint64_t base = (shadow->ticket & ~(uint64_t)STAGE_MASK) + NEXT_CALL;
+        uint64_t ticket = base + (call->may_hand_off ? INLINE : PINNED);
+        atomic_store_explicit(&shadow->ticket, ticket, memory_order_release);
+        if (call->may_hand_off)
+            watch(call->caller, shadow);
+        call->result = invoke(call->site, call->arguments);
+        if (many)
+            PyMem_Free(many);
+        if (call->released_for)
+            note_duration(call);
 
-    Context *caller = &call->caller->context;
-    if (!atomic_compare_exchange_strong(&shadow->ticket, &ticket, base + RETURNED) && !call->forked)
-        return finish_handed_off(shadow);
-    pass_gil(&shadow->context, caller);
-    switch_context(&shadow->context.registers, &caller->registers);
+        Context *caller = &call->caller->context;
+        if (atomic_compare_exchange_strong(&shadow->ticket, &ticket, base + RETURNED) ||
+            call->forked) {
+            pass_gil(&shadow->context, caller);
+            switch_context(&shadow->context.registers, &caller->registers);
+        } else {
+            finish_handed_off(shadow);
+        }
+    }
 }

@@ -11,6 +11,8 @@ static __thread Shadow *kept_at_fork;
 /* Before CPython forks. The child's handler could not look this up, since it may lack the GIL. */
 void note_kept_shadow(void) {
     kept_at_fork = this_shadow ? NULL : shadow_kept_by(PyThreadState_Get());
+    if (kept_at_fork && !this_caller)
+        caller_new();
 }
 
 /* As the caller. In the parent the shadow rings its runner; in the child it switches here. */
@@ -83,9 +85,8 @@ void adopt_child(Shadow *shadow) {
     caller->clock_offset = 0;
     state_become_main(caller->state);
     PyObject *host = PyDict_GetItem(policy.hosts, shadow->context.ident);
-    shadow->call.has_host = host != NULL;
-    if (host && PyDict_SetItem(policy.hosts, caller->ident, host))
-        PyErr_Clear();
+    if (host)
+        PyDict_SetItem(policy.hosts, caller->ident, host);
 }
 
 bool guard_forks(void) {

@@ -33,6 +33,8 @@
 #define Py_IsFinalizing _Py_IsFinalizing
 #endif
 
+#define THREAD_LOCAL __thread __attribute__((tls_model("initial-exec")))
+
 /* What a library needs of a shadow. */
 typedef enum {
     LOAN_NONE,
@@ -93,6 +95,8 @@ struct Context {
 /* An OS thread that calls through gates for virtual threads: a carrier, or a compensating one. */
 typedef struct Caller {
     Context context;
+    PyObject *carrier;       /* the `Carrier`, if it is one */
+    Shadow *recent;          /* the kept shadow that it used last */
     Shadow *_Atomic running; /* its call, while that is on its runner and may be handed off */
     Shadow *seen;            /* this field and the next two are the watcher's own */
     uint64_t seen_ticket;
@@ -110,12 +114,12 @@ typedef struct {
     void *arguments[ARGUMENTS], *result;
     PyObject *sent; /* the second result of a SEND */
     Caller *caller;
-    PyObject *host, *task;   /* borrowed from the caller, who outlasts the call */
+    PyObject *task;          /* borrowed; it stays the same while the shadow is kept */
     void *frame, *own_frame; /* the innermost Python frames of the caller and of the idle shadow */
     bool may_hand_off;
-    bool has_host;              /* the shadow is in `policy.hosts` */
-    bool forked;                /* this is the child of a fork that the call made */
-    _Atomic uint16_t *estimate; /* in microseconds: how long such calls release the GIL */
+    bool has_host;           /* the shadow is in `policy.hosts` */
+    bool forked;             /* this is the child of a fork that the call made */
+    const void *instruction; /* the one that makes the call */
     int64_t released_at, released_for, clock_at_hand_off, clock_at_end;
     _Atomic bool wants_gil;
     fenv_t floating_point;
@@ -127,10 +131,11 @@ typedef enum { UNUSED, IDLE, BUSY, ENDING, EXITING, LEFT_BEHIND } ShadowState;
 struct Shadow {
     Context context;
     ShadowState state;
-    bool kept;     /* by a thread, until that ends */
-    bool soiled;   /* it may hold thread-locals of a thread that could not keep it */
-    bool orphaned; /* its thread has ended in the middle of a call */
-    bool forked;   /* it has survived a fork, and has no runner */
+    bool kept;        /* by a thread, until that ends */
+    bool soiled;      /* it may hold thread-locals of a thread that could not keep it */
+    bool orphaned;    /* its thread has ended in the middle of a call */
+    bool forked;      /* it has survived a fork, and has no runner */
+    PyObject *claims; /* borrowed: the dict that holds its claim, while it is kept */
     _Atomic uint64_t ticket;
     Call call;
     pthread_t thread;
@@ -154,7 +159,7 @@ static inline size_t scatter(uint64_t key, int bits) {
 
 /* What Python has provided. See `vthreads/_core/shadows.py`. */
 typedef struct {
-    PyObject *hosts, *carrier_type, *current_greenlet, *park, *finish, *warn;
+    PyObject *hosts, *current_greenlet, *park, *finish, *warn;
     Py_ssize_t most_kept, most_shadows;
     _Atomic int64_t time_slice;
 } Policy;
@@ -194,13 +199,13 @@ extern PyObject *recorded;
 void hook_imports(void **start, void **end);
 
 /* calls.c */
-extern __thread bool is_platform_thread;
-void *call_through(const Site *site, void **arguments);
+extern THREAD_LOCAL bool is_platform_thread;
+void *call_through(PyThreadState *state, const Site *site, void **arguments);
 void *call_as_shadow(Shadow *shadow, PyObject **sent);
-void call_serve(Shadow *shadow);
+void serve_calls(Shadow *shadow);
 
 /* shadows.c */
-extern __thread Shadow *this_shadow;
+extern THREAD_LOCAL Shadow *this_shadow;
 extern Py_ssize_t shadow_count, kept_count;
 void shadow_end(Shadow *shadow);
 Shadow *shadow_new(void);
@@ -212,7 +217,6 @@ void shadows_after_fork(Shadow *survivor);
 
 /* hand_off.c */
 extern _Atomic long hand_offs;
-_Atomic uint16_t *estimate_for(const Site *site, const void *instruction);
 void note_duration(Call *call);
 Runner *take_carrier(Shadow *shadow, uint64_t ticket);
 bool move_call(Shadow *shadow);
@@ -222,7 +226,7 @@ void finish_handed_off(Shadow *shadow);
 void await_handed_off(Shadow *shadow, bool in_section);
 
 /* watcher.c */
-extern __thread Caller *this_caller;
+extern THREAD_LOCAL Caller *this_caller;
 void watch(Caller *caller, Shadow *shadow);
 Caller *caller_new(void);
 void watcher_after_fork(void);

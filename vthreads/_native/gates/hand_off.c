@@ -14,16 +14,17 @@
 enum { BRIEF = 150, LONG = 1000, LONGEST = 4000, ESTIMATE_BITS = 13 };
 
 _Atomic long hand_offs;
-static _Atomic uint16_t estimates[1 << ESTIMATE_BITS];
+static _Atomic uint16_t estimates[1 << ESTIMATE_BITS]; /* for how long calls release the GIL */
 
 /* One function may be quick for one line of Python and slow for another. A collision costs time. */
-_Atomic uint16_t *estimate_for(const Site *site, const void *instruction) {
-    return &estimates[scatter((uintptr_t)site * 31 + (uintptr_t)instruction, ESTIMATE_BITS)];
+static _Atomic uint16_t *estimate_for(const Call *call) {
+    uintptr_t key = (uintptr_t)call->site * 31 + (uintptr_t)call->instruction;
+    return &estimates[scatter(key, ESTIMATE_BITS)];
 }
 
 void note_duration(Call *call) {
-    int64_t took = Py_MIN(call->released_for / 1000, LONGEST), earlier = *call->estimate;
-    atomic_store_explicit(call->estimate, Py_MAX(took, earlier / 2), memory_order_relaxed);
+    int64_t took = Py_MIN(call->released_for / 1000, LONGEST), earlier = *estimate_for(call);
+    atomic_store_explicit(estimate_for(call), Py_MAX(took, earlier / 2), memory_order_relaxed);
 }
 
 static bool leave_inline(Shadow *shadow, uint64_t ticket, int stage) {
@@ -41,7 +42,7 @@ static bool leave_inline(Shadow *shadow, uint64_t ticket, int stage) {
 Runner *take_carrier(Shadow *shadow, uint64_t ticket) {
     if (!leave_inline(shadow, ticket, TAKEN))
         return NULL;
-    *shadow->call.estimate = LONGEST;
+    *estimate_for(&shadow->call) = LONGEST;
     runners_exchange(&shadow->call.caller->context, &shadow->context);
     return shadow->call.caller->context.runner;
 }
@@ -63,12 +64,12 @@ bool move_call(Shadow *shadow) {
 
 static bool is_worth_moving(const Shadow *shadow) {
     const Call *call = &shadow->call;
-    int estimate = atomic_load_explicit(call->estimate, memory_order_relaxed);
+    int estimate = atomic_load_explicit(estimate_for(call), memory_order_relaxed);
     if (estimate < BRIEF || stage_of(shadow) != INLINE)
         return false;
     if (estimate >= LONG || PyErr_Occurred())
         return true;
-    PyObject *ready = peek(call->host, names.ready);
+    PyObject *ready = peek(call->caller->carrier, names.ready);
     return ready && Py_SIZE(ready);
 }
 

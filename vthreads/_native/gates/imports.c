@@ -7,54 +7,48 @@
 
 PyObject *recorded; /* a list of what has been made while an import is in progress, or NULL */
 
-static PyObject *made(PyObject *object) {
+static void made(PyObject *object) {
     if (object && PyThreadState_Get()->interp == interpreter) {
         gate_object(object);
         if (recorded && PyList_Append(recorded, object))
             PyErr_Clear();
     }
-    return object;
 }
 
-/* None of these takes more than four arguments, and each is a pointer or an integer. */
+/* Each of these makes an object: its result, or the argument with that index. None takes more than
+   four arguments, and each of those is a pointer or an integer. Some exist only in later Pythons.
+ */
+enum { RESULT = 4 };
 #define MAKERS(EACH)                                                                               \
-    EACH(PyCMethod_New)                                                                            \
-    EACH(PyCFunction_NewEx)                                                                        \
-    EACH(PyCFunction_New)                                                                          \
-    EACH(PyDescr_NewMethod)                                                                        \
-    EACH(PyDescr_NewClassMethod)                                                                   \
-    EACH(PyDescr_NewGetSet)                                                                        \
-    EACH(PyModule_Create2)                                                                         \
-    EACH(PyType_FromSpec)                                                                          \
-    EACH(PyType_FromSpecWithBases)                                                                 \
-    EACH(PyType_FromModuleAndSpec)                                                                 \
-    EACH(PyType_FromMetaclass)                                                                     \
-    EACH(PyType_FromSlots)
+    EACH(PyCMethod_New, RESULT)                                                                    \
+    EACH(PyCFunction_NewEx, RESULT)                                                                \
+    EACH(PyCFunction_New, RESULT)                                                                  \
+    EACH(PyDescr_NewMethod, RESULT)                                                                \
+    EACH(PyDescr_NewClassMethod, RESULT)                                                           \
+    EACH(PyDescr_NewGetSet, RESULT)                                                                \
+    EACH(PyModule_Create2, RESULT)                                                                 \
+    EACH(PyStructSequence_NewType, RESULT)                                                         \
+    EACH(PyType_FromSpec, RESULT)                                                                  \
+    EACH(PyType_FromSpecWithBases, RESULT)                                                         \
+    EACH(PyType_FromModuleAndSpec, RESULT)                                                         \
+    EACH(PyType_FromMetaclass, RESULT)                                                             \
+    EACH(PyType_FromSlots, RESULT)                                                                 \
+    EACH(PyType_Ready, 0)                                                                          \
+    EACH(PyStructSequence_InitType, 0)                                                             \
+    EACH(PyStructSequence_InitType2, 0)                                                            \
+    EACH(PyModule_AddFunctions, 0)                                                                 \
+    EACH(PyModule_AddType, 1)
 
-#define STAND_IN(name)                                                                             \
+#define STAND_IN(name, where)                                                                      \
     static Entry real_##name;                                                                      \
     static void *on_##name(void *first, void *second, void *third, void *fourth) {                 \
-        return made(real_##name(first, second, third, fourth, NULL));                              \
+        void *values[] = {first, second, third, fourth,                                            \
+                          real_##name(first, second, third, fourth, NULL)};                        \
+        if (!PyErr_Occurred())                                                                     \
+            made(values[where]);                                                                   \
+        return values[RESULT];                                                                     \
     }
 MAKERS(STAND_IN)
-
-static int on_type_ready(PyTypeObject *type) {
-    int error = PyType_Ready(type);
-    made(error ? NULL : (PyObject *)type);
-    return error;
-}
-
-static int on_add_type(PyObject *module, PyTypeObject *type) {
-    int error = PyModule_AddType(module, type);
-    made(error ? NULL : (PyObject *)type);
-    return error;
-}
-
-static int on_add_functions(PyObject *module, PyMethodDef *functions) {
-    int error = PyModule_AddFunctions(module, functions);
-    made(error ? NULL : module);
-    return error;
-}
 
 /* This is the last step in making a Cython function, and is also one in freeing some objects. */
 static void on_track(PyObject *object) {
@@ -63,16 +57,13 @@ static void on_track(PyObject *object) {
         made(object);
 }
 
-/* Search a library's data for pointers to those functions. Some exist only in later Pythons. */
+/* Search a library's data for pointers to those functions. */
 void hook_imports(void **start, void **end) {
-#define LOOK_UP(name)                                                                              \
+#define LOOK_UP(name, where)                                                                       \
     {real_##name ? real_##name : (real_##name = (Entry)dlsym(RTLD_DEFAULT, #name)), on_##name},
     const struct {
         void *function, *stand_in;
-    } hooks[] = {MAKERS(LOOK_UP){PyType_Ready, on_type_ready},
-                 {PyModule_AddType, on_add_type},
-                 {PyModule_AddFunctions, on_add_functions},
-                 {PyObject_GC_Track, on_track},
+    } hooks[] = {MAKERS(LOOK_UP){PyObject_GC_Track, on_track},
                  {PyEval_SaveThread, release_gil},
                  {PyEval_RestoreThread, retake_gil}};
     uintptr_t lowest = UINTPTR_MAX, highest = 0;

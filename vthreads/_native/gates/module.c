@@ -38,7 +38,7 @@ static const char *test_self(void) {
     shadow->orphaned = true; /* so that it ends after the call */
     Caller caller = {.context.registers.thread_pointer = get_thread_pointer()};
     gil_bind(&caller.context);
-    PyThreadState *state = PyThreadState_Get();
+    PyThreadState *state = caller.context.state = PyThreadState_Get();
     Site site = {.entry = (Entry)(void *)identify};
     shadow->call = (Call){.site = &site, .arguments = {shadow}, .caller = &caller};
     if (call_as_shadow(shadow, NULL) != shadow || PyThreadState_Get() != state || this_shadow)
@@ -51,9 +51,8 @@ static const char *test_self(void) {
 
 static PyObject *start(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *before_fork;
-    if (!PyArg_ParseTuple(args, "O!O!OOOOO", &PyDict_Type, &policy.hosts, &PyType_Type,
-                          &policy.carrier_type, &policy.current_greenlet, &policy.park,
-                          &policy.finish, &policy.warn, &before_fork))
+    if (!PyArg_ParseTuple(args, "O!OOOOO", &PyDict_Type, &policy.hosts, &policy.current_greenlet,
+                          &policy.park, &policy.finish, &policy.warn, &before_fork))
         return NULL;
     Py_INCREF(args);
     interpreter = PyInterpreterState_Get();
@@ -126,7 +125,7 @@ static PyObject *call(PyObject *Py_UNUSED(module), PyObject *args) {
     void *arguments[ARGUMENTS] = {NULL};
     if (!PyArg_ParseTuple(args, "OO!", &arguments[0], &PyTuple_Type, &arguments[1]))
         return NULL;
-    return call_through(&site, arguments);
+    return call_through(PyThreadState_Get(), &site, arguments);
 }
 
 static PyObject *claim_task(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
@@ -164,8 +163,8 @@ static PyObject *whereabouts(PyObject *Py_UNUSED(module), PyObject *ident) {
     Shadow *shadow = context->shadow;
     bool in_call = shadow && shadow->state == BUSY && !shadow->forked;
     pid_t native_id = (in_call ? &shadow->call.caller->context : context)->home.tid;
-    return Py_BuildValue("kiL", born_with(runner)->registers.thread_pointer,
-                         native_id > 0 ? native_id : runner->tid, clock);
+    return Py_BuildValue("kiLi", born_with(runner)->registers.thread_pointer,
+                         native_id > 0 ? native_id : runner->tid, clock, (int)runner->tid);
 }
 
 static PyObject *py_stand_by(PyObject *Py_UNUSED(module), PyObject *ident) {

@@ -7,13 +7,12 @@
 #define SLOT(name) offsetof(PyHeapTypeObject, name)
 
 static const size_t type_slots[] = {
-    SLOT(ht_type.tp_dealloc),   SLOT(ht_type.tp_getattr),     SLOT(ht_type.tp_setattr),
-    SLOT(ht_type.tp_repr),      SLOT(ht_type.tp_hash),        SLOT(ht_type.tp_call),
-    SLOT(ht_type.tp_str),       SLOT(ht_type.tp_getattro),    SLOT(ht_type.tp_setattro),
-    SLOT(ht_type.tp_iter),      SLOT(ht_type.tp_richcompare), SLOT(ht_type.tp_iternext),
-    SLOT(ht_type.tp_descr_get), SLOT(ht_type.tp_descr_set),   SLOT(ht_type.tp_init),
-    SLOT(ht_type.tp_new),       SLOT(ht_type.tp_del),         SLOT(ht_type.tp_finalize),
-    SLOT(ht_type.tp_vectorcall)};
+    SLOT(ht_type.tp_getattr),     SLOT(ht_type.tp_setattr),  SLOT(ht_type.tp_repr),
+    SLOT(ht_type.tp_hash),        SLOT(ht_type.tp_call),     SLOT(ht_type.tp_str),
+    SLOT(ht_type.tp_getattro),    SLOT(ht_type.tp_setattro), SLOT(ht_type.tp_iter),
+    SLOT(ht_type.tp_richcompare), SLOT(ht_type.tp_iternext), SLOT(ht_type.tp_descr_get),
+    SLOT(ht_type.tp_descr_set),   SLOT(ht_type.tp_init),     SLOT(ht_type.tp_new),
+    SLOT(ht_type.tp_del),         SLOT(ht_type.tp_finalize), SLOT(ht_type.tp_vectorcall)};
 
 /* A slot goes by its offset in a heap type, as in CPython. NULL if the type lacks its table. */
 void **slot_of(PyTypeObject *type, size_t slot) {
@@ -123,6 +122,11 @@ static void gate_type(PyTypeObject *type) {
         if (loan || (loan = loan_at(call)))
             gate_calls(type, loan);
     }
+    /* Destroying an array or a scalar only frees memory, and would double the cost of a sum. */
+    bool holds_data = type->tp_as_buffer && type->tp_as_buffer->bf_getbuffer &&
+                      type->tp_as_number && type->tp_as_number->nb_multiply;
+    if (!holds_data)
+        gate_slot((void **)&type->tp_dealloc, SLOT(ht_type.tp_dealloc), LOAN_NONE);
     for (size_t index = 0; index < Py_ARRAY_LENGTH(type_slots); index++)
         gate_slot(slot_of(type, type_slots[index]), type_slots[index], LOAN_NONE);
     for (size_t slot = SLOT(as_async); slot < SLOT(ht_name); slot += sizeof(void *))

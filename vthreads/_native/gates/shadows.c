@@ -10,7 +10,7 @@
 
 enum { STACK_SIZE = 8 << 20, GUARD_SIZE = 64 << 10, MOST_IDLE = 32 };
 
-__thread Shadow *this_shadow;
+THREAD_LOCAL Shadow *this_shadow;
 Py_ssize_t shadow_count, kept_count;
 static Shadow *idle[2], *exiting, *unused; /* `idle` is indexed by `soiled` */
 static int idle_count;
@@ -35,8 +35,7 @@ static void *run_shadow(void *record) {
     context->state = state_new();
     this_shadow = shadow;
     context_rest(context, &context->home, NULL);
-    while (shadow->state == BUSY)
-        call_serve(shadow);
+    serve_calls(shadow);
     /* `shadow_end` has switched here. Only its own thread can unbind a thread state. */
     this_shadow = NULL;
     is_platform_thread = true;
@@ -141,6 +140,7 @@ void shadow_end(Shadow *shadow) {
 
 static void on_thread_end(PyObject *claim) {
     Shadow *shadow = PyCapsule_GetPointer(claim, NULL);
+    shadow->claims = NULL;
     if (shadow->state == LEFT_BEHIND || shadow->forked || Py_IsFinalizing())
         return;
     kept_count--;
@@ -151,8 +151,14 @@ static void on_thread_end(PyObject *claim) {
 }
 
 Shadow *shadow_kept_by(PyThreadState *state) {
+    Shadow *shadow = this_caller ? this_caller->recent : NULL;
+    if (shadow && shadow->claims && shadow->claims == state->dict)
+        return shadow;
     PyObject *claim = state->dict ? PyDict_GetItemWithError(state->dict, names.shadow) : NULL;
-    return claim ? PyCapsule_GetPointer(claim, NULL) : NULL;
+    shadow = claim ? PyCapsule_GetPointer(claim, NULL) : NULL;
+    if (shadow && this_caller)
+        this_caller->recent = shadow;
+    return shadow;
 }
 
 static void warn_once(void) {
@@ -174,6 +180,7 @@ void shadow_keep(Shadow *shadow) {
     if (claim && PyDict_SetDefault(claims, names.shadow, claim) == claim) {
         PyCapsule_SetDestructor(claim, on_thread_end);
         shadow->kept = true;
+        shadow->claims = claims;
         kept_count++;
     } else {
         shadow->soiled = true;

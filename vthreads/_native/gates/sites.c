@@ -97,7 +97,19 @@ static struct {
 } opened[2];
 static int opened_count;
 
+/* An operator often just calls an object of its own library, as NumPy's call its ufuncs. The class
+   last seen in that role has its vectorcall flag back for the same moment, which saves a tuple. */
+static PyTypeObject *delegate;
+
+static void note_delegate(PyTypeObject *type) {
+    if (type->tp_vectorcall_offset &&
+        !(type->tp_flags & (Py_TPFLAGS_HEAPTYPE | Py_TPFLAGS_BASETYPE)))
+        delegate = type;
+}
+
 void close_gates(void) {
+    if (delegate)
+        delegate->tp_flags &= ~Py_TPFLAGS_HAVE_VECTORCALL;
     while (opened_count) {
         __auto_type each = opened[--opened_count];
         if (*each.slot == behind_gate(each.gate))
@@ -117,15 +129,22 @@ static void open_gate(const Site *site, PyObject *operand) {
 }
 
 void *invoke(const Site *site, void **arguments) {
-    if (site->slot) {
+    if (opened_count) {
         close_gates();
+        if ((void *)site->entry == (void *)PyVectorcall_Call)
+            note_delegate(Py_TYPE(arguments[0]));
+    }
+    if (site->slot) {
         open_gate(site, arguments[0]);
-        if (site->signature == OPERATOR)
+        if (site->signature == OPERATOR && Py_TYPE(arguments[1]) != Py_TYPE(arguments[0]))
             open_gate(site, arguments[1]);
+        if (opened_count && site->signature == OPERATOR && delegate)
+            delegate->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
     }
     void *result =
         site->entry(arguments[0], arguments[1], arguments[2], arguments[3], arguments[4]);
-    close_gates();
+    if (opened_count)
+        close_gates();
     return result;
 }
 
@@ -133,6 +152,5 @@ void *enter_gate(void *first, void *second, void *third, void *fourth, void *fif
     PyThreadState *state = PyThreadState_GetUnchecked();
     if (!state || state->interp != interpreter)
         return sites[index].entry(first, second, third, fourth, fifth);
-    close_gates();
-    return call_through(&sites[index], (void *[]){first, second, third, fourth, fifth});
+    return call_through(state, &sites[index], (void *[]){first, second, third, fourth, fifth});
 }

@@ -7,7 +7,7 @@
 
 enum { TICK = 500000, QUIET_TICKS = 20 };
 
-__thread Caller *this_caller;
+THREAD_LOCAL Caller *this_caller;
 static Caller *_Atomic callers;
 static _Atomic int awake, called;
 static bool started;
@@ -107,6 +107,7 @@ Caller *caller_new(void) {
         return NULL;
     }
     Py_XSETREF(caller->context.ident, ident);
+    caller->carrier = NULL;
     context_bind(&caller->context);
     gil_bind(&caller->context);
     return this_caller = caller;
