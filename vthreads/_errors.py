@@ -9,7 +9,21 @@ class Interrupted(BaseException):
 
     __module__ = "vthreads"
 
-    _alarm: object = None  # the block that will turn this into its own error, if any
+    _alarm: object = None  # This is the block that will turn it into its own error, if any.
+    _forced = False  # This says whether it may also be raised in a computation.
+
+
+def interruption(force: bool) -> Interrupted | type[Interrupted]:
+    """What to give a task so that it is interrupted."""
+    if not force:
+        return Interrupted
+    error = Interrupted()
+    error._forced = True
+    return error
+
+
+def is_forced(error: object) -> bool:
+    return isinstance(error, Interrupted) and error._forced
 
 
 class Serialized(Exception):  # noqa: N818 (an outcome, like `Interrupted`)

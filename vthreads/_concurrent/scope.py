@@ -36,8 +36,9 @@ from vthreads._core import (
     spawn,
 )
 from vthreads._cpython.threads import stdlib
-from vthreads._errors import Interrupted
-from vthreads._sync.waits import deadline_after
+from vthreads._errors import Interrupted, is_forced
+from vthreads._os.unpatched import monotonic
+from vthreads._sync.waits import deadline_after, remaining
 from vthreads._threads import launch
 from vthreads._threads.thread import Thread
 
@@ -95,6 +96,20 @@ class Child(Thread[T_co]):
             raise
 
 
+class _NestedAlarm(Alarm):
+    """A child's alarm, which also knows of a deadline that will reach it through the owner."""
+
+    __slots__ = ("_outer",)
+
+    def __init__(self, deadline: float | None, force: bool, outer: float) -> None:
+        super().__init__(deadline, force)
+        self._outer = outer
+
+    def remaining(self) -> float:
+        own, outer = super().remaining(), max(self._outer - monotonic(), 0.0)
+        return outer if own is None else min(own, outer)
+
+
 def _live(
     scope: "TaskScope", alarm: Alarm, context: Context, fn: Any, args: Any, kwargs: Any
 ) -> Any:
@@ -130,12 +145,15 @@ class TaskScope:
 
     The first failure interrupts the other children and the block, and all failures come out as an
     `ExceptionGroup`. After `timeout` seconds everything is interrupted, and the block raises
-    `TimeoutError`. At most `limit` children run at once.
+    `TimeoutError`. At most `limit` children run at once. With `force`, those interrupts stop Python
+    computation too.
     """
 
     __module__ = "vthreads"
 
-    def __init__(self, timeout: float | None = None, limit: int | None = None) -> None:
+    def __init__(
+        self, timeout: float | None = None, limit: int | None = None, force: bool = False
+    ) -> None:
         if timeout is not None or limit is not None:
             deadline_after(timeout)
             check_limit("limit", limit)
@@ -146,7 +164,9 @@ class TaskScope:
         self._state = _NEW
         self._owner: Task | None = None
         self._deadline: float | None = None
-        self._alarm = Alarm(None)
+        self._outer_deadline: float | None = None  # This is the nearest one around the block.
+        self._force = bool(force)
+        self._alarm = Alarm(None, self._force)
         # Any thread writes these.
         self._children: dict[Task, Alarm] = {}  # ended ones stay until the table has doubled
         self._sweep_at = _SMALLEST_SWEEP
@@ -155,16 +175,20 @@ class TaskScope:
         self._winner: dict[None, Any] = {}
 
     @classmethod
-    def first_success(cls, timeout: float | None = None, limit: int | None = None) -> Self:
+    def first_success(
+        cls, timeout: float | None = None, limit: int | None = None, force: bool = False
+    ) -> Self:
         """A scope in which the first child to return cancels the rest; see `result`."""
-        scope = cls(timeout, limit)
+        scope = cls(timeout, limit, force)
         scope._policy = _FIRST_SUCCESS
         return scope
 
     @classmethod
-    def supervised(cls, timeout: float | None = None, limit: int | None = None) -> Self:
+    def supervised(
+        cls, timeout: float | None = None, limit: int | None = None, force: bool = False
+    ) -> Self:
         """A scope in which a failure cancels nobody, and comes out of that child's `result`."""
-        scope = cls(timeout, limit)
+        scope = cls(timeout, limit, force)
         scope._policy = _SUPERVISED
         return scope
 
@@ -197,7 +221,10 @@ class TaskScope:
 
         child: Child[T] = _new(Child)  # This is how `prepare` makes a thread, with our own class.
         child._vthreads_scope = self
-        alarm = Alarm(self._deadline)
+        if self._outer_deadline is None:
+            alarm = Alarm(self._deadline, self._force)
+        else:
+            alarm = _NestedAlarm(self._deadline, self._force, self._outer_deadline)
         life = (self, alarm, copy_context(), fn, args, kwargs)
         task = Task(child, _live, life, fn, launch.is_daemon(host.task), next_ident())
         child._vthreads_task = task
@@ -282,6 +309,7 @@ class TaskScope:
     def _interrupt_children(self) -> None:
         self._cancelled = True
         for task, alarm in self._children.copy().items():
+            alarm.force = self._force
             alarm.trigger()
             task.nudge()
         if self._slots is not None:
@@ -311,6 +339,8 @@ class TaskScope:
         if self._state is not _NEW:
             raise RuntimeError("this TaskScope has been used; make one for each block.")
         self._owner = current_host().task
+        if self._owner.scopes:
+            self._outer_deadline = deadline_after(remaining())
         self._alarm.deadline = self._deadline = deadline_after(self._timeout)
         self._alarm.__enter__()
         self._state = _OPEN
@@ -333,6 +363,7 @@ class TaskScope:
             if stop is not None:
                 if self._alarm.caused(stop):
                     self._expire_block(error is not None)
+                self._force |= is_forced(stop)  # Children that compute would hold the owner up.
                 self._interrupt_children()
                 with Shield():  # a second Ctrl-C still gets through
                     self._join()

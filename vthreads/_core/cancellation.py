@@ -8,7 +8,8 @@ from typing import Self
 from vthreads._core.current import current_host, current_task
 from vthreads._core.task import CancelScope, Host, Task
 from vthreads._cpython.sections import atomic, atomic_step
-from vthreads._errors import Interrupted
+from vthreads._errors import Interrupted, interruption
+from vthreads._os.unpatched import monotonic
 
 
 @atomic_step
@@ -25,12 +26,14 @@ class Alarm(CancelScope):
     """A block whose waits are interrupted, once, from `deadline` on or after `trigger`.
 
     It needs no timer, since every wait looks at its task's alarms. Leaving the block withdraws it.
+    With `force` the monitor looks at it too, and has the thread's computation interrupted.
     """
 
-    __slots__ = ("_host", "_scopes", "_task", "deadline", "delivered")
+    __slots__ = ("_host", "_scopes", "_task", "deadline", "delivered", "force")
 
-    def __init__(self, deadline: float | None) -> None:
+    def __init__(self, deadline: float | None, force: bool = False) -> None:
         self.deadline = deadline
+        self.force = force
         self.delivered = False
         self._task: Task | None = None
 
@@ -59,10 +62,22 @@ class Alarm(CancelScope):
     def due_at(self) -> float | None:
         return None if self.delivered else self.deadline
 
+    def applies(self) -> bool:
+        """Whether the code that its thread is running now is inside the block."""
+        return True
+
+    def remaining(self) -> float | None:
+        """The seconds until the deadline, which are never negative."""
+        deadline = self.deadline
+        return None if deadline is None else max(deadline - monotonic(), 0.0)
+
+    def make_error(self) -> Interrupted:
+        return Interrupted()
+
     def deliver(self) -> Interrupted:
         self.delivered = True
-        error = Interrupted()
-        error._alarm = self
+        error = self.make_error()
+        error._alarm, error._forced = self, self.force
         return error
 
     def caused(self, error: object) -> bool:
@@ -74,7 +89,7 @@ def postpone(error: Interrupted) -> None:
     if isinstance(error._alarm, Alarm):
         error._alarm.delivered = False
     else:
-        current_task().interruption = Interrupted
+        current_task().interruption = interruption(error._forced)
 
 
 class Shield(CancelScope):

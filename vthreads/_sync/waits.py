@@ -4,12 +4,13 @@ import contextlib
 import operator
 from collections.abc import Callable
 from threading import TIMEOUT_MAX
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from vthreads._core import Alarm, NoPreemption, Shield, Task, Waiter, atomic, current_host
 from vthreads._cpython import signals
 from vthreads._os import unpatched
 from vthreads._os.unpatched import monotonic
+from vthreads._sync.coroutines import CoroutineAlarm, CoroutineShield, current_coroutine
 
 T = TypeVar("T")
 _PARKED = "park"
@@ -116,38 +117,90 @@ def poll_until(attempt: Callable[[], T], on: object, deadline: float | None = No
         pause = min(1.5 * pause, 0.025)
 
 
-class timeout:  # noqa: N801 (It is used like a function.)
-    """A block whose waits may last `seconds` in all; then it raises `TimeoutError`.
+class Deadline:
+    """What `timeout` and `move_on_after` have in common. Entering one gives the object itself."""
 
-    Inside the block that error travels as `Interrupted`. Pure computation is not stopped.
+    __slots__ = ("_alarm", "_expired", "_force", "_seconds")
+
+    def __init__(self, seconds: float | None, force: bool = False) -> None:
+        deadline_after(seconds)
+        self._seconds = seconds
+        self._force = bool(force)
+        self._alarm: Alarm | None = None
+        self._expired: bool | None = False  # It is None while the block runs.
+
+    @property
+    def expired(self) -> bool:
+        """Whether the time has run out. After the block, whether it ran out before the end."""
+        return self.remaining() == 0 if self._expired is None else self._expired
+
+    def remaining(self) -> float | None:
+        """The seconds that are left, which are never negative; or None if there is no limit."""
+        if self._alarm is None:
+            return None if self._seconds is None else max(self._seconds, 0.0)
+        return self._alarm.remaining()
+
+    @atomic
+    def __enter__(self) -> Self:
+        if self._expired is None:
+            raise RuntimeError(f"this {type(self).__name__}() is in use; make one for each block")
+        deadline = deadline_after(self._seconds)
+        coroutine = current_coroutine()
+        if deadline is None or coroutine is None:
+            self._alarm = Alarm(deadline, self._force).__enter__()
+        else:
+            self._alarm = CoroutineAlarm(deadline, self._force, coroutine).__enter__()
+        self._expired = None
+        return self
+
+    def _leave(self, error: BaseException | None) -> bool:
+        """Return whether `error` is this deadline's own."""
+        alarm = self._alarm
+        assert alarm is not None
+        alarm.__exit__()
+        self._expired = alarm.remaining() == 0
+        return alarm.caused(error)
+
+
+class timeout(Deadline):  # noqa: N801 (It is used like a function.)
+    """A block that may last `seconds`; then it raises `TimeoutError`.
+
+    Inside the block that error travels as `Interrupted`, from a call that waits. With `force`, a
+    virtual thread's Python computation is stopped too.
     """
 
     __module__ = "vthreads"
-    __slots__ = ("_alarm", "_seconds")
-
-    def __init__(self, seconds: float | None) -> None:
-        deadline_after(seconds)
-        self._seconds = seconds
-        self._alarm: Alarm | None = None
-
-    @atomic
-    def __enter__(self) -> None:
-        if self._alarm is not None:
-            raise RuntimeError("this timeout() is in use; make one for each block")
-        self._alarm = Alarm(deadline_after(self._seconds)).__enter__()
+    __slots__ = ()
 
     @atomic
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        alarm, self._alarm = self._alarm, None
-        assert alarm is not None
-        alarm.__exit__()
-        if alarm.caused(error):
+        if self._leave(error):
             raise TimeoutError(f"timed out after {self._seconds} s") from error
+
+
+class move_on_after(Deadline):  # noqa: N801
+    """As `timeout`, but the block is left without an error. Afterwards, see `expired`."""
+
+    __module__ = "vthreads"
+    __slots__ = ()
+
+    @atomic
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        return self._leave(error)
+
+
+@atomic
+def remaining() -> float | None:
+    """The seconds until the nearest deadline that can interrupt the caller, or None."""
+    alarms = current_host().task.active_scopes()[1]
+    left = [each.remaining() for each in alarms if isinstance(each, Alarm) and each.applies()]
+    return min((seconds for seconds in left if seconds is not None), default=None)
 
 
 def uninterruptible() -> contextlib.AbstractContextManager[None]:
     """A block, for clean-up, that interrupts and outer timeouts wait for."""
-    return Shield()
+    coroutine = current_coroutine()
+    return Shield() if coroutine is None else CoroutineShield(coroutine)
 
 
 class no_preemption(NoPreemption, contextlib.ContextDecorator):  # noqa: N801

@@ -16,7 +16,7 @@ from typing import Any
 from vthreads import _core
 from vthreads._core import Pool, Task, atomic, current_host, next_ident, runtime
 from vthreads._cpython.threads import INHERITS_CONTEXT, given_context, stdlib
-from vthreads._errors import Interrupted, Serialized
+from vthreads._errors import Interrupted, Serialized, interruption, is_forced
 from vthreads._sync import waits
 from vthreads._sync.lock import deadline_of
 
@@ -100,8 +100,13 @@ def start_virtual(thread: Any, pool: Pool | None = None, inherit: bool = INHERIT
 
 
 def take_early_interrupt(thread: threading.Thread, task: Task) -> None:
-    if vars(thread).pop(_INTERRUPTED, False):
-        task.interrupt()
+    if error := vars(thread).pop(_INTERRUPTED, None):
+        _interrupt_task(task, error)
+
+
+def _interrupt_task(task: Task, error: Interrupted | type[Interrupted]) -> None:
+    if not is_forced(task.interruption):  # Interrupts merge, and a forced one stays forced.
+        task.interrupt(error)
 
 
 def own_task(thread: threading.Thread) -> Task | None:
@@ -161,16 +166,20 @@ def _task_of(thread: threading.Thread) -> Task | None:
 
 
 @atomic
-def interrupt(thread: threading.Thread) -> None:
-    """Raise `Interrupted` in `thread`, once, from its current or next call that must wait."""
+def interrupt(thread: threading.Thread, force: bool = False) -> None:
+    """Raise `Interrupted` in `thread`, once, from its current or next call that must wait.
+
+    With `force`, a virtual thread's Python computation is stopped too.
+    """
     task = _task_of(thread)
     if task is None:
         # Leave a note for `start`. If that is under way, whoever takes the note acts on it.
-        vars(thread)[_INTERRUPTED] = True
+        if not is_forced(vars(thread).get(_INTERRUPTED)):
+            vars(thread)[_INTERRUPTED] = interruption(force)
         if (task := _task_of(thread)) is not None:
             take_early_interrupt(thread, task)
     else:
-        task.interrupt()
+        _interrupt_task(task, interruption(force))
 
 
 def unpark(thread: threading.Thread) -> None:

@@ -19,7 +19,7 @@ from vthreads._core import (
     lifecycle,
 )
 from vthreads._cpython.threads import INHERITS_CONTEXT
-from vthreads._errors import Interrupted
+from vthreads._errors import Interrupted, interruption, is_forced
 from vthreads._sync.lock import Lock
 from vthreads._threads.launch import current_thread
 from vthreads._threads.spawning import prepare
@@ -121,7 +121,7 @@ def run(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     except BaseException as stop:
         if task.state not in (TaskState.QUEUED, TaskState.STARTED):
             raise
-        task.interrupt()
+        task.interrupt(interruption(is_forced(stop)))
         with Shield():
             wait(task)
         if isinstance(thread._vthreads_error, Exception):

@@ -179,9 +179,12 @@ class Thread(threading.Thread, Generic[T_co]):
             raise self._vthreads_error
         return cast(T_co, self._vthreads_value)
 
-    def interrupt(self) -> None:
-        """Raise `Interrupted` in the thread, once, from its current or next call that must wait."""
-        launch.interrupt(self)
+    def interrupt(self, force: bool = False) -> None:
+        """Raise `Interrupted` in the thread, once, from its current or next call that must wait.
+
+        With `force`, a virtual thread's Python computation is stopped too.
+        """
+        launch.interrupt(self, force)
 
 
 for _field in LAZY_FIELDS.keys() - vars(Thread).keys():

@@ -1,4 +1,4 @@
-"""Decides, on a carrier whose tripwire has gone off, whether to switch its task out."""
+"""Decides, on a carrier whose tripwire has gone off, whether to stop or switch out its task."""
 
 import _imp
 import dis
@@ -6,16 +6,21 @@ from types import FrameType
 
 from vthreads._config import PACKAGE
 from vthreads._core.current import hosts
+from vthreads._core.monitor import forcing
 from vthreads._core.scheduler.carrier import Carrier
+from vthreads._core.task import Task
 from vthreads._cpython.async_exceptions import Error
 from vthreads._cpython.patching import original
 from vthreads._cpython.sections import atomic
-from vthreads._errors import Interrupted
+from vthreads._errors import Interrupted, is_forced
 from vthreads._os import c_stack
 from vthreads._os.unpatched import get_ident, monotonic
 
 _import_lock_held = original(_imp.lock_held)
 _locks_are_virtual = False
+_passes: dict[
+    int, int
+] = {}  # For each OS thread, it counts the places refused for a forced interrupt.
 
 
 def allow_while_holding_locks() -> None:
@@ -28,34 +33,52 @@ def allow_while_holding_locks() -> None:
 @atomic
 def on_trip(carrier: Carrier, frame: FrameType) -> Error | None:
     """Return an exception to raise in `frame`, if another thread has asked for one."""
+    now = carrier.answered_at = monotonic()  # Python code is running, so this is no pin.
+    task = carrier.task
+    forced = None
+    passes = _passes.pop(get_ident(), 0)
+    if forcing.due_at(task) <= now and _can_stop(carrier):
+        if forcing.may_raise_in(frame, passes):
+            forced = forcing.take(task, now)
+        elif passes < forcing.MOST_PASSES:
+            _passes[get_ident()] = passes + 1
+            return None  # The tripwire stays armed, to find a better place.
     if carrier.tripwire is not None:
         carrier.tripwire.disarm()
     carrier.halt_if_exiting()
-    now = carrier.answered_at = monotonic()  # Python code is running, so this is no pin.
-    task = carrier.task
+    if forced is not None:
+        return forced
     overrun = 0 < carrier.pool.settings.time_slice <= now - carrier.mounted_at
-    is_forced = task.interruption not in (None, Interrupted)
-    if not (overrun or is_forced) or not _can_switch_at(frame, carrier):
+    if not (overrun or _has_async_exception(task)) or not _can_switch_at(frame, carrier):
         return None
     if overrun:
         carrier.pool.count("preemptions")
         carrier.hub_due = 0.0
         carrier.yield_to(carrier.queues.preempted)
-    if task.interruption in (None, Interrupted):
+    if not _has_async_exception(task):
         return None
     error, task.interruption = task.interruption, None
     return error
 
 
-def _can_switch_at(frame: FrameType, carrier: Carrier) -> bool:
+def _has_async_exception(task: Task) -> bool:
+    """Whether `PyThreadState_SetAsyncExc` has left an exception, which may be raised anywhere."""
+    error = task.interruption
+    return error is not None and error is not Interrupted and not is_forced(error)
+
+
+def _can_stop(carrier: Carrier) -> bool:
     return (
         carrier.task is not carrier.idle_task
         and not carrier.task.no_preemption
         and hosts.get(get_ident()) is carrier
         and not _import_lock_held()
-        and (_locks_are_virtual or not _may_hold_lock(frame))
         and c_stack.is_safe_to_switch()
     )
+
+
+def _can_switch_at(frame: FrameType, carrier: Carrier) -> bool:
+    return (_locks_are_virtual or not _may_hold_lock(frame)) and _can_stop(carrier)
 
 
 def _may_hold_lock(frame: FrameType | None) -> bool:

@@ -1,0 +1,116 @@
+"""Forced interrupts: when one is due, and where in a computation it may be raised.
+
+A tripwire stops a thread at backward jumps and function entries. Jumps are the better places: an
+exception at the entry of `release()` or `close()` would skip the clean-up that the call stands for.
+So entries are used only in code that does not loop, such as a recursion.
+"""
+
+import dis
+import math
+import sys
+from opcode import opmap
+from types import CodeType, FrameType
+
+from vthreads._config import PACKAGE
+from vthreads._core.cancellation import Alarm
+from vthreads._core.task import Task
+from vthreads._errors import Interrupted, is_forced
+
+# These count the places that have been passed over since the interrupt came due.
+_PASSES_BEFORE_ENTRIES, MOST_PASSES = 32, 256
+_RESUME = opmap["RESUME"]
+_RESUME_KIND = 3  # These bits of its argument are 0 unless a generator is being resumed.
+
+# Neither these modules nor the hooks that they call are interrupted. Locks and queues would be left
+# half changed, and an exception in a weak reference's callback would be lost.
+_SEALED = {"threading", "queue", "concurrent.futures._base", "weakref", "_weakrefset"}
+_CALLERS_OF_USER_CODE = {"run", "_bootstrap", "_bootstrap_inner", "wait_for"}
+# These take locks or enter blocks in several steps, but the code that they call is interrupted.
+_DELICATE = {
+    "asyncio",
+    "concurrent",
+    "contextlib",
+    "importlib",
+    "_frozen_importlib",
+    "logging",
+    "multiprocessing",
+}
+_BLOCK_METHODS = {"__enter__", "__exit__", "__aenter__", "__aexit__", "acquire", "release"}
+
+
+def due_at(task: Task) -> float:
+    """When the task's computation is to be interrupted; infinity for never. Any thread may ask."""
+    if task.interruption is None and not task.scopes:
+        return math.inf
+    shielded, alarms = task.active_scopes()
+    if is_forced(task.interruption) and not shielded:
+        return 0.0
+    times = [alarm.due_at() for alarm in alarms if isinstance(alarm, Alarm) and alarm.force]
+    return min((time for time in times if time is not None), default=math.inf)
+
+
+def take(task: Task, now: float) -> Interrupted | None:
+    """On the task's own thread: return the forced interrupt that is due, which must be raised."""
+    shielded, alarms = task.active_scopes()
+    error = task.interruption
+    if isinstance(error, Interrupted) and is_forced(error) and not shielded:
+        task.interruption = None
+        return error
+    for alarm in alarms:
+        due = alarm.due_at()
+        if isinstance(alarm, Alarm) and alarm.force and due is not None and due <= now:
+            return alarm.deliver()
+    return None
+
+
+def may_raise_in(frame: FrameType, passes: int) -> bool:
+    """Whether to raise at this place, after `passes` others have been refused."""
+    code = frame.f_code
+    if code.co_filename.startswith(PACKAGE) or _module_of(frame).partition(".")[0] in _DELICATE:
+        return False
+    opcode, argument = code.co_code[frame.f_lasti : frame.f_lasti + 2]
+    if opcode != _RESUME:
+        return not _is_sealed(frame) and _is_turn_of_loop(code, frame.f_lasti)
+    is_plain_entry = not argument & _RESUME_KIND and code.co_name not in _BLOCK_METHODS
+    return is_plain_entry and passes >= _PASSES_BEFORE_ENTRIES and not _is_sealed(frame)
+
+
+def _is_turn_of_loop(code: CodeType, offset: int) -> bool:
+    """Whether `offset` is either end of a backward jump that stays within one `with` or `try`.
+
+    The jump that ends an `except` clause may land on the call of an `__exit__` method.
+    """
+    bytecode = dis.Bytecode(code)
+    entries = bytecode.exception_entries  # type: ignore[attr-defined]
+
+    def handler_at(place: int) -> int | None:
+        return next((each.target for each in entries if each.start <= place < each.end), None)
+
+    for jump in bytecode:
+        is_backward = "BACKWARD" in jump.opname and "NO_INTERRUPT" not in jump.opname
+        if not is_backward or offset not in (jump.offset, jump.argval):
+            continue
+        # From 3.13 only loops use this instruction. 3.12 may leave it out of the block around it.
+        if sys.version_info >= (3, 13) or handler_at(jump.offset) in (
+            None,
+            handler_at(jump.argval),
+        ):
+            return True
+    return False
+
+
+def _is_sealed(frame: FrameType | None) -> bool:
+    while frame is not None:
+        name = frame.f_code.co_name
+        if name == "__del__" or (
+            _module_of(frame) in _SEALED and name not in _CALLERS_OF_USER_CODE
+        ):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _module_of(frame: FrameType) -> str:
+    """It runs no user code, even if the globals are a subclass of dict."""
+    name = dict.get(frame.f_globals, "__name__")
+    return name if type(name) is str else ""
