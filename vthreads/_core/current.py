@@ -18,6 +18,7 @@ class _Tenancy:
     def __init__(self, ident: int, host: Host) -> None:
         self._ident, self._host = ident, host
 
+    @atomic_step
     def __del__(self) -> None:
         if hosts.get(self._ident) is self._host:
             del hosts[self._ident]

@@ -2,8 +2,9 @@
 
 from _queue import Empty
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 from vthreads._core.task import GONE, Host, Task, Wait
 from vthreads._core.waiter import FileWaiter
@@ -13,27 +14,39 @@ from vthreads._os import unpatched
 from vthreads._os.poller import Bell
 from vthreads._os.unpatched import monotonic, select
 
+T = TypeVar("T")
+
 _FIRST_STRETCH, _LONGEST_STRETCH = 0.1, 86400.0
 _DISCARD: deque[Task] = deque(maxlen=0)  # A platform thread has no use for a queue of ready tasks.
 
 
-def _stretches(deadline: float | None) -> Iterator[float | None]:
-    """Timeouts that last until `deadline` in all. The main thread's begin short, and grow.
+def _wait(bare_wait: Callable[[float], T], unit: float, deadline: float | None) -> T | None:
+    """Call `bare_wait` until it gives something, or until `deadline`. A second is `unit` to it.
 
     A signal that comes just before a thread blocks in C does not wake it, and that is the moment
-    when other threads get the GIL. Its handler runs between two stretches.
+    when other threads get the GIL. So the main thread waits in stretches, which begin short and
+    grow, and the handler runs between two of them.
 
-    Wait them out in bare calls. From 3.12 cProfile has one stack for all threads, and would take a
-    call that ended and began again here for one of the profiled thread's.
+    The wait is a bare call. From 3.12 cProfile has one stack for all threads, and would take a call
+    that ended and began again here for one of the profiled thread's.
     """
     stretch = _LONGEST_STRETCH
     if signals.is_main_thread():
         signals.run_deferred()
         stretch = _FIRST_STRETCH
-    while stretch < _LONGEST_STRETCH and (deadline is None or deadline - monotonic() > stretch):
-        yield stretch
+    while True:
+        left = _LONGEST_STRETCH if deadline is None else max(deadline - monotonic(), 0)
+        timeout = min(left, stretch)
+        try:
+            outcome = bare_wait(timeout * unit)
+        except Empty:
+            pass
+        else:
+            if outcome != []:
+                return outcome
+        if timeout == left:
+            return None
         stretch *= 4
-    yield None if deadline is None else min(max(deadline - monotonic(), 0), _LONGEST_STRETCH)
 
 
 class PlatformHost(Host):
@@ -57,37 +70,20 @@ class PlatformHost(Host):
     def block(self, waiter: Wait | None, deadline: float | None) -> None:
         self.task.since = monotonic()
         if not isinstance(waiter, FileWaiter) or not waiter.files:
-            call_out(self._sleep, deadline)
+            call_out(_wait, self._signal.bare_wait, 1, deadline)
             return
         outer = self._bell
         self._bell = bell = Bell() if self.cooperative else None
         try:
-            files = list(waiter.files)
+            poller = select.poll()
+            for fd, events in waiter.files:
+                poller.register(fd, events)
             if bell is not None:
                 if self._signal.wait(0):  # It was sent before there was a bell.
                     return
-                files.append((bell.fd, select.POLLIN))
-            reports = call_out(_poll, files, deadline)
-            if any(bell is None or fd != bell.fd for fd, _ in reports):
+                poller.register(bell.fd, select.POLLIN)
+            reports = call_out(_wait, partial(unpatched.poll, poller), 1000, deadline)
+            if any(bell is None or fd != bell.fd for fd, _ in reports or ()):
                 waiter.wake()
         finally:
             self._bell = outer
-
-    def _sleep(self, deadline: float | None) -> None:
-        for timeout in _stretches(deadline):
-            try:
-                self._signal.bare_wait(timeout)
-            except Empty:
-                continue
-            return
-
-
-def _poll(files: Sequence[tuple[int, int]], deadline: float | None) -> list[tuple[int, int]]:
-    poller = select.poll()
-    for fd, events in files:
-        poller.register(fd, events)
-    bare_poll = partial(unpatched.poll, poller)
-    for timeout in _stretches(deadline):
-        if reports := bare_poll(timeout and 1000 * timeout):
-            return reports
-    return []
