@@ -102,6 +102,29 @@ assert start(work).result() == (0, 42)
     script(source, how)
 
 
+def test_callbacks_fork_while_their_carrier_comes_and_goes(script):
+    source = """
+libc = ctypes.CDLL(None)
+
+def surprise():  # After a run of brief calls, a slow one takes the carrier away from home.
+    while True:
+        for microseconds in (0, 0, 0, 0, 0, 0, 1500):
+            libc.usleep(microseconds)
+
+def fork():
+    for _ in range(15):
+        if not (pid := probe.call(os.fork)):
+            os._exit(7)
+        assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 7
+
+for _ in range(3):
+    start(surprise)
+for thread in [start(fork), start(fork)]:
+    thread.result()
+"""
+    script(source)
+
+
 @pytest.mark.parametrize("who", ["the carrier", "a call", "the main thread"])
 def test_new_credentials_reach_every_kernel_thread(script, who):
     source = """

@@ -15,9 +15,20 @@ void note_kept_shadow(void) {
         caller_new();
 }
 
+/* As the shadow. That the carrier is at rest is not enough, since it rests for other calls too. */
+void await_stand_by(Shadow *shadow) {
+    Py_BEGIN_ALLOW_THREADS;
+    while (!atomic_exchange(&shadow->call.caller_stands_by, 0))
+        futex_wait(&shadow->call.caller_stands_by, 0);
+    context_await_rest(&shadow->call.caller->context);
+    Py_END_ALLOW_THREADS;
+}
+
 /* As the caller. In the parent the shadow rings its runner; in the child it switches here. */
 void stand_by(Shadow *shadow) {
     Context *carrier = &shadow->call.caller->context;
+    shadow->call.caller_stands_by = 1;
+    futex_wake(&shadow->call.caller_stands_by);
     PyEval_SaveThread();
     context_rest(carrier, carrier->runner, NULL);
     if (!shadow->call.forked) {

@@ -122,6 +122,7 @@ typedef struct {
     const void *instruction; /* the one that makes the call */
     int64_t released_at, released_for, clock_at_hand_off, clock_at_end;
     _Atomic bool wants_gil;
+    _Atomic int caller_stands_by; /* a futex; see fork.c */
     fenv_t floating_point;
 } Call;
 
@@ -275,6 +276,7 @@ bool guard_credentials(void);
 
 /* fork.c */
 void note_kept_shadow(void);
+void await_stand_by(Shadow *shadow);
 void stand_by(Shadow *shadow);
 void adopt_child(Shadow *shadow);
 bool guard_forks(void);

@@ -16,7 +16,7 @@ void gil_bind(Context *Py_UNUSED(context)) {
 }
 
 void pass_gil(Context *Py_UNUSED(from), Context *to) {
-    PyThreadState_Swap(to->state);
+    _Py_atomic_store_relaxed(&_PyRuntime.gilstate.tstate_current, (uintptr_t)to->state);
 }
 
 bool has_released_gil(const Shadow *shadow) {

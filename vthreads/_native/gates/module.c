@@ -174,11 +174,8 @@ static PyObject *py_stand_by(PyObject *Py_UNUSED(module), PyObject *ident) {
 }
 
 static PyObject *prepare_fork(PyObject *Py_UNUSED(module), PyObject *recalled) {
-    if (recalled == Py_True) {
-        Py_BEGIN_ALLOW_THREADS;
-        context_await_rest(&this_shadow->call.caller->context);
-        Py_END_ALLOW_THREADS;
-    }
+    if (recalled == Py_True)
+        await_stand_by(this_shadow);
     note_kept_shadow();
     Py_RETURN_NONE;
 }

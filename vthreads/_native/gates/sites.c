@@ -57,10 +57,13 @@ void *behind_gate(void *pointer) {
 /* The pointer may be among a library's constants. Adding 0 through a futex tells without a fault.
  */
 void store_pointer(void **where, void *value, bool stays_writable) {
-    int unused = 0;
-    bool constant = syscall(SYS_futex, &unused, FUTEX_WAKE_OP_PRIVATE, 0, 0, where,
-                            FUTEX_OP(FUTEX_OP_ADD, 0, FUTEX_OP_CMP_LT, 0)) < 0;
+    static void *writable_page;
     void *page = (void *)((uintptr_t)where / PAGE * PAGE);
+    int unused = 0;
+    bool constant =
+        page != writable_page && syscall(SYS_futex, &unused, FUTEX_WAKE_OP_PRIVATE, 0, 0, where,
+                                         FUTEX_OP(FUTEX_OP_ADD, 0, FUTEX_OP_CMP_LT, 0)) < 0;
+    writable_page = constant ? NULL : page;
     if (constant && mprotect(page, PAGE, PROT_READ | PROT_WRITE))
         return;
     __atomic_store_n(where, value, __ATOMIC_RELEASE);
