@@ -14,7 +14,7 @@ from opcode import opmap
 from types import CodeType, FrameType
 
 from vthreads._config import PACKAGE
-from vthreads._cpython import capi
+from vthreads._cpython import capi, trace_errors
 from vthreads._cpython.async_exceptions import Error
 from vthreads._cpython.interpreter import world_stopped
 from vthreads._cpython.layout import THREAD_STATE
@@ -90,7 +90,9 @@ if sys.version_info >= (3, 12):
         with contextlib.suppress(RecursionError):
             if target <= source and (wire := _armed.get(get_ident())) is not None:
                 error = wire._on_trip(_getframe(1))
-        if error is not None:
+        if error is not None and source and sys.version_info < (3, 13):
+            trace_errors.asynchronously[get_ident()] = trace_errors.as_class(error)
+        elif error is not None:
             raise error
 
     def _claim_tool() -> None:
@@ -140,18 +142,15 @@ else:
     _TraceFunction = ctypes.PYFUNCTYPE(
         ctypes.c_int, _POINTER, ctypes.py_object, ctypes.c_int, _POINTER
     )
-    _CALL, _LINE = 0, 2
+    _CALL, _LINE, _OPCODE = 0, 2, 7
+    _JUMP_TO_ITSELF = bytes([opmap["JUMP_BACKWARD"], 1])
+
+    def _jumps_to_itself(frame: FrameType) -> bool:
+        """`while True: pass`, on one line, is such a jump. It makes no line events."""
+        return frame.f_code.co_code.startswith(_JUMP_TO_ITSELF, frame.f_lasti)
+
     _LEAST_ROOM = 20  # An error cannot travel out of a ctypes callback, so none may arise in it.
     _MOST_EVENTS = 300  # Tracing is slow, so it gives up until the monitor arms it again.
-
-    class _AsyncExceptions:
-        """Unlike a call, an assignment is not followed by the check that raises the exception."""
-
-        __setitem__ = staticmethod(
-            capi.function(
-                "PyThreadState_SetAsyncExc", ctypes.c_int, ctypes.c_ulong, ctypes.py_object
-            )
-        )
 
     class Tripwire(_Wire):
         """It stands in for the thread's C trace function, and passes each event on to that."""
@@ -164,10 +163,15 @@ else:
             self._use_tracing = ctypes.POINTER(ctypes.c_uint8).from_address(cframe)
             self._lines: dict[int, int] = {}  # This is the last instruction seen, by frame.
             self._events = 0
+            self._error = trace_errors.TraceError(state)
 
         # Neither method makes a call between reading and writing, so the GIL cannot move there.
 
         def arm(self, tries: int) -> None:
+            if tries > 1:
+                with self._mutex:
+                    if (frame := self.frame()) is not None and _jumps_to_itself(frame):
+                        frame.f_trace_opcodes = True
             state = self._state
             if self._open and state.ints[_RECURSION_REMAINING] > _LEAST_ROOM:
                 if state.words[TRACE_FUNCTION] != state.tripwire:
@@ -192,6 +196,8 @@ else:
                     _TraceFunction(state.displaced)(hook, frame, event, argument)
                 except BaseException as raised:  # The user's hook has raised.
                     error = raised
+            if event == _OPCODE and _jumps_to_itself(frame):
+                event = _LINE
             self._events += 1
             if self._events > _MOST_EVENTS or state.ints[_RECURSION_REMAINING] < _LEAST_ROOM // 2:
                 self.disarm()
@@ -200,12 +206,8 @@ else:
                 self._lines[id(frame)] = frame.f_lasti
                 if (event == _CALL or jumped_back) and not is_marked(frame.f_code):
                     error = self._on_trip(frame)
+                    if error is not None and event == _LINE and trace_errors.AVAILABLE:
+                        return self._error.fail(frame, error)
             if error is not None:
-                _AsyncExceptions()[self._ident] = _raiser(error)
+                trace_errors.asynchronously[self._ident] = trace_errors.as_class(error)
             return 0
-
-    def _raiser(error: Error) -> type:
-        """CPython takes only a class there, and raises whatever calling that class gives."""
-        if isinstance(error, type):
-            return error
-        return type("Raiser", (BaseException,), {"__new__": lambda cls: error})
