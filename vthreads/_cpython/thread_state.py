@@ -8,6 +8,7 @@ pointers with it when it unmounts; the others pay for one comparison.
 
 import ctypes
 import sys
+from functools import partial
 from typing import NamedTuple
 
 from vthreads._cpython import capi
@@ -48,6 +49,8 @@ class MovableState:
         self.ints = self.words.cast("B").cast("i")
         # Its one item records whether the thread is inside a section or a hook.
         self.section = self.ints[TRACING : TRACING + 1]
+        # While hooks are set, call this before entering a section: 3.11 caches whether they run.
+        self.suspend_hooks = partial(capi.enter_tracing, self.address)
         self._local = self.words[_LOCAL_KEY:] if _LOCAL_KEY else [0, 0]
         # Each of these is true while its field is set, and testing one costs no call.
         profile: object = self._flag(PROFILE_FUNCTION)
