@@ -1,0 +1,48 @@
+"""The scheduler's side of the C fast paths, whose mechanism is in `_native/fast/`."""
+
+from types import ModuleType
+
+from vthreads._core.current import hosts
+from vthreads._core.parking_lot import ParkingLot, join
+from vthreads._core.runtime import next_ident
+from vthreads._core.scheduler import carrier
+from vthreads._core.scheduler.reactor import Reactor
+from vthreads._core.scheduler.run_queues import RunQueues
+from vthreads._core.task import GONE, QUEUED, STARTED, Host, Task
+from vthreads._core.waiter import Waiter
+from vthreads._cpython import frames, fronts
+from vthreads._cpython.sections import call_out
+
+
+def _make_calls_on_mount(task: Task) -> None:
+    for call in carrier._calls_on_mount.pop(task, ()):
+        call_out(call)
+
+
+def start(compiled: ModuleType, objects: dict[str, object]) -> None:
+    """Connect the extension to the scheduler, and to the `objects` of the layers above."""
+    own = {
+        "Carrier": carrier.Carrier,
+        "Host": Host,
+        "Reactor": Reactor,
+        "RunQueues": RunQueues,
+        "Task": Task,
+        "Waiter": Waiter,
+        "GONE": GONE,
+        "QUEUED": QUEUED,
+        "STARTED": STARTED,
+        "blank_task": Task(None, None, (), None, False, 0),
+        "calls_on_mount": carrier._calls_on_mount,
+        "declined": fronts.DECLINED,
+        "discard_waiter": ParkingLot.discard,
+        "holds": frames.holds,
+        "hosts": hosts,
+        "make_calls_on_mount": _make_calls_on_mount,
+        "next_ident": next_ident,
+        "unfinished": fronts.UNFINISHED,
+        "wait": fronts.copy_of(Waiter.wait),
+    }
+    compiled.connect(own | objects)
+    fronts.put_in_front(carrier.Carrier.block, compiled.path("block"))
+    fronts.put_in_front(Waiter.wait, compiled.path("wait"))
+    fronts.put_in_front(join, compiled.path("join"))

@@ -1,0 +1,84 @@
+"""Putting a C fast path in front of a Python function, in place.
+
+The function keeps its identity and its signature, and stays a Python function, so references,
+mocks and introspection are not affected. Only its code changes: it tries the C, and if that
+declines, calls a copy of what it was. That call takes no C stack, which every parked thread would
+pay for. And since the result comes back through an atomic step, a signal handler cannot run between
+an operation and the statement that stores its result.
+"""
+
+import inspect
+from collections.abc import Callable
+from types import FunctionType
+from typing import TypeVar, cast
+
+from vthreads._cpython.sections import atomic_step
+
+F = TypeVar("F", bound=Callable[..., object])
+
+DECLINED = object()  # The C leaves the whole call to the Python.
+UNFINISHED = object()  # The C has made the first part of the call.
+
+# The strings become the objects that they name. The function must keep its number of free
+# variables, and the line after `return` uses them at no cost.
+_FRONT = """
+def enclosing({free}):
+    def front({parameters}):
+        _fast = "fast"
+        _declined = "declined"
+        if (_result := _fast({names})) is _declined:
+            _python = "python"
+            return _python({parameters})
+        {finishing}
+        return _result
+        ({free})
+    return front
+"""
+_FINISHING = """_unfinished = "unfinished"
+        if _result is _unfinished:
+            _finish = "finish"
+            return _finish({parameters})"""
+
+
+def copy_of(function: F) -> F:
+    """A function that keeps doing what this one does now."""
+    source = cast(FunctionType, function)
+    copy = FunctionType(
+        source.__code__, source.__globals__, None, source.__defaults__, source.__closure__
+    )
+    return cast(F, copy)
+
+
+def put_in_front(
+    function: Callable[..., object],
+    fast: Callable[..., object],
+    finish: Callable[..., object] | None = None,
+) -> None:
+    """`fast` gets one argument for each parameter. `finish` takes over if it gives `UNFINISHED`."""
+    code = function.__code__
+    arguments = inspect.getargs(code)
+    starred = [(arguments.varargs, "*"), (arguments.varkw, "**")]
+    parameters = ", ".join(arguments.args + [stars + name for name, stars in starred if name])
+    source = _FRONT.format(
+        free=", ".join(code.co_freevars),
+        parameters=parameters,
+        names=parameters.replace("*", ""),
+        finishing=_FINISHING.format(parameters=parameters) if finish else "",
+    )
+    made: dict[str, Callable[..., FunctionType]] = {}
+    exec(compile(source, __file__, "exec"), made)
+    front = made["enclosing"](*code.co_freevars)
+    objects = {
+        "fast": fast,
+        "python": copy_of(function),
+        "finish": finish,
+        "declined": DECLINED,
+        "unfinished": UNFINISHED,
+    }
+    front.__code__ = front.__code__.replace(
+        co_consts=tuple(objects.get(each, each) for each in front.__code__.co_consts),
+        co_posonlyargcount=code.co_posonlyargcount,
+        co_name=code.co_name,
+        co_qualname=code.co_qualname,
+    )
+    function.__code__ = atomic_step(front).__code__

@@ -1,0 +1,156 @@
+/* What the fast paths share. The Python is complete, and is the specification.
+ *
+ * A fast path does the common case of one Python function, on the same objects. For anything else
+ * it returns `DECLINED`, with those objects in a state from which the Python function can begin.
+ *
+ * It runs only on a `Carrier`, where no signal handler does, with no trace or profile function set,
+ * with room to call Python, and inside an atomic section. So the only exceptions that it meets are
+ * a lack of memory and one that is thrown into its greenlet.
+ */
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <stdbool.h>
+#include <structmember.h>
+
+/* The `__slots__` that are read or written, by class. */
+// clang-format off
+#define FIELDS(X) \
+    X(Task, args) X(Task, carrier) X(Task, daemon) X(Task, fn) X(Task, greenlet) X(Task, ident) \
+    X(Task, interruption) X(Task, joiners) X(Task, registry) X(Task, scopes) X(Task, since) \
+    X(Task, state) X(Task, target) X(Task, thread) X(Task, waiter) \
+    X(Host, ready) X(Host, sleeping) X(Host, state) X(Host, task) \
+    X(Carrier, hub) X(Carrier, hub_due) X(Carrier, idle_task) X(Carrier, idle_workers) \
+    X(Carrier, mounted_at) X(Carrier, pool) X(Carrier, queues) X(Carrier, reactor) \
+    X(Carrier, registry) X(Carrier, timers) X(Reactor, sent_on) \
+    X(RunQueues, preempted) X(RunQueues, unstarted) X(RunQueues, yielded) \
+    X(Waiter, deadline) X(Waiter, host) X(Waiter, on) X(Waiter, ticket) X(Waiter, value) \
+    X(BaseLock, _state) X(BaseLock, _waiters) X(ReentrantLock, _depth) X(Guard, lines) \
+    X(Channel, _buffer) X(Channel, _capacity) X(Channel, _closed) X(Channel, _lock) \
+    X(Channel, _receivers) X(Channel, _senders) X(Channel, _sweep_at) X(Sender, item)
+
+/* The objects that Python hands to `connect`. */
+#define OBJECTS(X) \
+    X(Carrier) X(Channel) X(Condition) X(Guard) X(Lock) X(Queue) X(RLock) X(Sender) X(Task) \
+    X(Thread) X(Waiter) X(deque) X(append) X(popleft) X(declined) X(unfinished) \
+    X(GONE) X(QUEUED) X(STARTED) X(SENT) X(ENOUGH_LINES) X(STARTED_EVENT) \
+    X(hosts) X(holds) X(calls_on_mount) X(make_calls_on_mount) X(wait) X(discard_waiter) \
+    X(blank_task) X(next_ident) X(threading) X(run_thread) X(run_with) X(take_early_interrupt) \
+    X(queue_put) X(queue_get) X(queue_size) X(withdraw) X(fileno) X(timeout_in_c) X(send_rest)
+
+/* The names of other attributes. */
+#define NAMES(X) \
+    X(_acquire_regardless) X(_context) X(_daemonic) X(_get) X(_ident) X(_initialized) X(_lock) \
+    X(_profile_hook) X(_put) X(_qsize) X(_started) X(_target) X(_trace_hook) X(_vthreads_guard) \
+    X(_vthreads_interrupted) X(_vthreads_task) X(_waiters) X(_wake_next) X(add) X(block) \
+    X(is_shutdown) X(item) X(maxsize) X(not_empty) X(not_full) X(open) X(pinning_targets) X(queue) \
+    X(quota) X(release) X(sleep) X(unfinished_tasks) X(wake)
+
+/* Each fast path, with its number of arguments. */
+#define PATHS(X) \
+    X(block, 3) X(yield_now, 0) X(sleep, 1) X(wait, 2) X(join, 3) \
+    X(acquire, 3) X(enter, 1) X(release, 4) X(queue_put, 4) X(queue_get, 3) \
+    X(channel_send, 3) X(channel_receive, 2) X(spawn, 3) X(start_virtual, 3) \
+    X(recv, 3) X(recv_into, 4) X(send, 3) X(sendall, 3)
+
+#define X(class, name) PyMemberDef class##_##name;
+extern struct Fields { FIELDS(X) } field;
+#undef X
+#define X(name) PyObject *name;
+extern struct Objects { OBJECTS(X) PyObject *zero, *one, *minus_one; } the;
+extern struct Names { NAMES(X) } name;
+#undef X
+// clang-format on
+
+/* The calling virtual thread. Whoever fills it in holds a reference to both objects. */
+typedef struct {
+    PyThreadState *state;
+    PyObject *carrier, *task;
+} Caller;
+
+typedef PyObject *Path(const Caller *caller, PyObject *const *args);
+#define X(path, count) Path fast_##path;
+PATHS(X)
+#undef X
+
+#define DECLINED Py_NewRef(the.declined)
+#define IS(object, class) ((PyObject *)Py_TYPE(object) == the.class)
+
+/* A variable of this type owns its reference, and drops it at the end of its block. */
+#define Owned __attribute__((cleanup(drop_owned))) PyObject *
+static inline void drop_owned(PyObject **variable) {
+    Py_XDECREF(*variable);
+}
+
+/* `PEEK` borrows. It is for comparing by identity, and for a field that no other thread assigns. */
+#define SLOT(object, member) ((PyObject **)((char *)(object) + field.member.offset))
+#define PEEK(object, member) __atomic_load_n(SLOT(object, member), __ATOMIC_ACQUIRE)
+#ifdef Py_GIL_DISABLED
+#define GET(object, member) PyMember_GetOne((const char *)(object), &field.member)
+#define SET(object, member, value) ((void)PyMember_SetOne((char *)(object), &field.member, value))
+/* It stands between publishing one thing and looking at another, so that of two threads that race,
+ * one sees the other. */
+#define FENCE() __atomic_thread_fence(__ATOMIC_SEQ_CST)
+#else
+#define GET(object, member) Py_NewRef(*SLOT(object, member))
+#define SET(object, member, value) Py_XSETREF(*SLOT(object, member), Py_NewRef(value))
+#define FENCE()
+#endif
+
+/* Functions that return an int return -1 for an exception. */
+
+static inline int discard(PyObject *result) {
+    Py_XDECREF(result);
+    return result ? 0 : -1;
+}
+
+static inline int append(PyObject *deque, PyObject *item) {
+    return discard(PyObject_Vectorcall(the.append, (PyObject *[]){deque, item}, 2, NULL));
+}
+
+/* It gives NULL, with no exception, if the deque is empty. */
+static inline PyObject *pop_left(PyObject *deque) {
+    if (!Py_SIZE(deque))
+        return NULL;
+    PyObject *item = PyObject_Vectorcall(the.popleft, &deque, 1, NULL);
+    if (!item)
+        PyErr_Clear();
+    return item;
+}
+
+static inline bool is_cancellable(PyObject *task) {
+    Owned scopes = GET(task, Task_scopes);
+    return PEEK(task, Task_interruption) != Py_None || Py_SIZE(scopes);
+}
+
+/* Whether only a waker or a deadline can end the task's next wait, and it is inside no other. */
+static inline bool is_calm(PyObject *task) {
+    return PEEK(task, Task_waiter) == Py_None && !is_cancellable(task);
+}
+
+/* module.c */
+bool find_caller(Caller *caller);
+void forget_caller(Caller *caller);
+int enter_section(PyThreadState *state);
+void leave_section(PyThreadState *state, int outer);
+int clean_up(PyObject *function, PyObject *first, PyObject *second);
+
+/* switch.c */
+int import_greenlet(void);
+double monotonic(void);
+int unmount(const Caller *caller, PyObject *waiter, PyObject *deadline);
+int yield_to(const Caller *caller, PyObject *queue);
+
+/* waiter.c */
+PyObject *new_waiter(const Caller *caller, PyObject *class, PyObject *on);
+PyObject *wait_for(const Caller *caller, PyObject *waiter, PyObject *deadline);
+int wake(PyObject *waiter, PyObject *value);
+int wake_first(PyObject *waiters, PyObject *value);
+
+/* lock.c */
+int take(PyObject *lock, PyObject *task);
+int unlock(PyObject *lock);
+int unlock_reentrant(PyObject *lock, PyObject *task);
+
+/* guard.c */
+PyObject *call_guarded(PyObject *method, bool counts_lines, PyObject *const *args, size_t count);

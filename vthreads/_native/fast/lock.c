@@ -1,0 +1,69 @@
+/* Taking and releasing a lock that nobody waits for. The holder is the item 0 of its state. */
+
+#include "fast.h"
+
+int take(PyObject *lock, PyObject *task) {
+    PyObject *state = PEEK(lock, BaseLock__state);
+#if PY_VERSION_HEX >= 0x030d0000
+    int was_taken = PyDict_SetDefaultRef(state, the.zero, task, NULL);
+    return was_taken < 0 ? -1 : !was_taken;
+#else
+    Py_ssize_t before = PyDict_GET_SIZE(state);
+    return PyDict_SetDefault(state, the.zero, task) ? PyDict_GET_SIZE(state) > before : -1;
+#endif
+}
+
+static bool has_waiters(PyObject *lock) {
+    if (PEEK(lock, BaseLock__waiters) == Py_None)
+        return false;
+    Owned waiters = GET(lock, BaseLock__waiters);
+    return waiters != Py_None && Py_SIZE(waiters);
+}
+
+/* `BaseLock.release`. It keeps an exception that is being raised. */
+int unlock(PyObject *lock) {
+    if (PyErr_Occurred() || has_waiters(lock))
+        return clean_up(name.release, lock, NULL);
+    if (PyDict_DelItem(PEEK(lock, BaseLock__state), the.zero) < 0) {
+        PyErr_SetString(PyExc_RuntimeError, "release unlocked lock");
+        return -1;
+    }
+    FENCE();
+    return has_waiters(lock) ? clean_up(name._wake_next, lock, NULL) : 0;
+}
+
+static bool is_held_by(PyObject *lock, PyObject *task) {
+    /* Without the GIL the result may be freed at once, but it is only compared. */
+    return PyDict_GetItemWithError(PEEK(lock, BaseLock__state), the.zero) == task;
+}
+
+/* Release a reentrant lock that `task` holds once. Return 0, having done nothing, if it does not,
+ * or if others wait. */
+int unlock_reentrant(PyObject *lock, PyObject *task) {
+    if (PEEK(lock, ReentrantLock__depth) != the.zero || has_waiters(lock) ||
+        !is_held_by(lock, task))
+        return 0;
+    return unlock(lock) < 0 ? -1 : 1;
+}
+
+/* An `RLock` made without `__init__` has no state, which the Python reports. */
+static bool is_plain(PyObject *lock) {
+    return (IS(lock, Lock) || IS(lock, RLock)) && PEEK(lock, BaseLock__state);
+}
+
+PyObject *fast_enter(const Caller *caller, PyObject *const *args) {
+    int taken = is_plain(args[0]) ? take(args[0], caller->task) : 0;
+    return taken < 0 ? NULL : taken ? Py_NewRef(Py_True) : DECLINED;
+}
+
+PyObject *fast_acquire(const Caller *caller, PyObject *const *args) {
+    return PyBool_Check(args[1]) && args[2] == the.minus_one ? fast_enter(caller, args) : DECLINED;
+}
+
+PyObject *fast_release(const Caller *caller, PyObject *const *args) {
+    PyObject *lock = args[0];
+    if (!is_plain(lock) || has_waiters(lock))
+        return DECLINED;
+    int released = IS(lock, RLock) ? unlock_reentrant(lock, caller->task) : unlock(lock) ? -1 : 1;
+    return released < 0 ? NULL : released ? Py_NewRef(Py_None) : DECLINED;
+}

@@ -1,0 +1,249 @@
+/* The way in: the `FastPath` type, which checks what every fast path assumes, and `connect`. */
+
+#include "fast.h"
+
+#define INSIDE 256 /* These two are as in `_cpython/sections.py`. */
+#define HEADROOM 50
+
+struct Fields field;
+struct Objects the;
+struct Names name;
+
+static bool has_room(PyThreadState *state) {
+#if PY_VERSION_HEX < 0x030c0000
+    return state->recursion_remaining >= HEADROOM;
+#elif PY_VERSION_HEX < 0x030e0000
+    return state->py_recursion_remaining >= HEADROOM && state->c_recursion_remaining >= HEADROOM;
+#else
+    return state->py_recursion_remaining >= HEADROOM;
+#endif
+}
+
+/* The host is looked up at each call, since `Pinned`, a simulation or a fork may replace it. */
+static PyObject *current_host(void) {
+    unsigned long ident = PyThread_get_thread_ident();
+#ifdef Py_GIL_DISABLED
+    PyObject *host = NULL;
+    Owned key = PyLong_FromUnsignedLong(ident);
+    if (key)
+        PyDict_GetItemRef(the.hosts, key, &host);
+    return host;
+#else
+    static unsigned long last_ident; /* The GIL guards these, which save making an int. */
+    static PyObject *key;
+    if (ident != last_ident || !key) {
+        Py_XSETREF(key, PyLong_FromUnsignedLong(ident));
+        last_ident = ident;
+    }
+    return key ? Py_XNewRef(PyDict_GetItemWithError(the.hosts, key)) : NULL;
+#endif
+}
+
+/* Return false if no fast path may run. Otherwise `forget_caller` must follow. */
+bool find_caller(Caller *caller) {
+    PyThreadState *state = PyThreadState_Get();
+    if (state->c_tracefunc || state->c_profilefunc || !has_room(state))
+        return false;
+    PyObject *host = current_host();
+    if (host && IS(host, Carrier)) {
+        *caller = (Caller){state, host, Py_NewRef(PEEK(host, Host_task))};
+        return true;
+    }
+    if (discard(host) < 0)
+        PyErr_Clear();
+    return false;
+}
+
+void forget_caller(Caller *caller) {
+    Py_DECREF(caller->task);
+    Py_DECREF(caller->carrier);
+}
+
+/* Python 3.11 caches whether hooks are on, and only its own functions keep that up to date. */
+static bool has_cached_hooks(PyThreadState *state) {
+    return PY_VERSION_HEX < 0x030c0000 && (state->c_tracefunc || state->c_profilefunc);
+}
+
+int enter_section(PyThreadState *state) {
+    int outer = state->tracing;
+    if (has_cached_hooks(state))
+        PyThreadState_EnterTracing(state);
+    state->tracing = outer | INSIDE;
+    return outer;
+}
+
+void leave_section(PyThreadState *state, int outer) {
+    state->tracing = outer;
+    if (has_cached_hooks(state)) {
+        state->tracing++;
+        PyThreadState_LeaveTracing(state);
+    }
+}
+
+/* Make a call as a `finally` block would. `function` may be the name of a method of `first`. */
+int clean_up(PyObject *function, PyObject *first, PyObject *second) {
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyObject *result = PyUnicode_Check(function)
+                           ? PyObject_CallMethodObjArgs(first, function, second, NULL)
+                           : PyObject_CallFunctionObjArgs(function, first, second, NULL);
+    if (discard(result) == 0) {
+        PyErr_Restore(type, error, traceback);
+        return 0;
+    }
+    Py_XDECREF(type);
+    Py_XDECREF(error);
+    Py_XDECREF(traceback);
+    return -1;
+}
+
+/* It is made once for each function and never freed, so the collector need not know it. */
+typedef struct {
+    PyObject ob_base;
+    vectorcallfunc vectorcall;
+    PyObject *attributes;
+    PyObject *python; /* This is called if the path declines. If it is None, the caller is told. */
+    Path *path;
+    Py_ssize_t count;
+    PyObject *method; /* These two are for a guard. */
+    bool counts_lines;
+} FastPath;
+
+static PyObject *finish(FastPath *self, PyObject *result, PyObject *const *args, size_t count,
+                        PyObject *keywords) {
+    if (result != the.declined || self->python == Py_None)
+        return result;
+    Py_DECREF(result);
+    return PyObject_Vectorcall(self->python, args, count, keywords);
+}
+
+static PyObject *call_path(PyObject *callable, PyObject *const *args, size_t count,
+                           PyObject *keywords) {
+    FastPath *self = (FastPath *)callable;
+    Caller caller;
+    if (keywords || PyVectorcall_NARGS(count) != self->count || !find_caller(&caller))
+        return finish(self, DECLINED, args, count, keywords);
+    int outer = enter_section(caller.state);
+    PyObject *result = self->path(&caller, args);
+    leave_section(caller.state, outer);
+    forget_caller(&caller);
+    return finish(self, result, args, count, NULL);
+}
+
+static PyObject *call_guard(PyObject *callable, PyObject *const *args, size_t count,
+                            PyObject *keywords) {
+    FastPath *self = (FastPath *)callable;
+    PyObject *result = keywords || !PyVectorcall_NARGS(count)
+                           ? DECLINED
+                           : call_guarded(self->method, self->counts_lines, args, count);
+    return finish(self, result, args, count, keywords);
+}
+
+static PyObject *bind(PyObject *self, PyObject *instance, PyObject *Py_UNUSED(owner)) {
+    return instance && instance != Py_None ? PyMethod_New(self, instance) : Py_NewRef(self);
+}
+
+static PyTypeObject FastPathType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "vthreads.FastPath",
+    .tp_basicsize = sizeof(FastPath),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR,
+    .tp_vectorcall_offset = offsetof(FastPath, vectorcall),
+    .tp_dictoffset = offsetof(FastPath, attributes),
+    .tp_getset = (PyGetSetDef[]){{.name = "__dict__", .get = PyObject_GenericGetDict}, {0}},
+    .tp_call = PyVectorcall_Call,
+    .tp_descr_get = bind,
+};
+
+static FastPath *new_fast_path(vectorcallfunc call, PyObject *python) {
+    FastPath *self = (FastPath *)PyType_GenericAlloc(&FastPathType, 0);
+    if (self) {
+        self->vectorcall = call;
+        self->python = Py_NewRef(python);
+    }
+    return self;
+}
+
+static PyObject *path(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *wanted;
+    PyObject *python = Py_None;
+    if (!PyArg_ParseTuple(args, "s|O", &wanted, &python))
+        return NULL;
+#define X(each, number) {#each, fast_##each, number},
+    static const struct {
+        const char *name;
+        Path *path;
+        int count;
+    } paths[] = {PATHS(X)};
+#undef X
+    for (size_t index = 0; index < sizeof paths / sizeof *paths; index++) {
+        if (strcmp(wanted, paths[index].name) == 0) {
+            FastPath *self = new_fast_path(call_path, python);
+            if (self) {
+                self->path = paths[index].path;
+                self->count = paths[index].count;
+            }
+            return (PyObject *)self;
+        }
+    }
+    return PyErr_Format(PyExc_LookupError, "there is no fast path called %s", wanted);
+}
+
+static PyObject *guard(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *method, *python;
+    int counts_lines;
+    if (!PyArg_ParseTuple(args, "OOp", &method, &python, &counts_lines))
+        return NULL;
+    FastPath *self = new_fast_path(call_guard, python);
+    if (self) {
+        self->method = Py_NewRef(method);
+        self->counts_lines = counts_lines;
+    }
+    return (PyObject *)self;
+}
+
+static bool find_field(PyObject *objects, const char *class, const char *slot, PyMemberDef *found) {
+    Owned owner = PyMapping_GetItemString(objects, class);
+    Owned member = owner ? PyObject_GetAttrString(owner, slot) : NULL;
+    if (!member)
+        return false;
+    if (!Py_IS_TYPE(member, &PyMemberDescr_Type))
+        return PyErr_Format(PyExc_AttributeError, "%s.%s is not a slot", class, slot);
+    *found = *((PyMemberDescrObject *)member)->d_member;
+    return true;
+}
+
+static PyObject *connect(PyObject *Py_UNUSED(module), PyObject *objects) {
+    bool found = (the.zero = PyLong_FromLong(0)) && (the.one = PyLong_FromLong(1)) &&
+                 (the.minus_one = PyLong_FromLong(-1));
+#define X(class, slot) found = found && find_field(objects, #class, #slot, &field.class##_##slot);
+    FIELDS(X)
+#undef X
+#define X(each) found = found && (the.each = PyMapping_GetItemString(objects, #each));
+    OBJECTS(X)
+#undef X
+#define X(each) found = found && (name.each = PyUnicode_InternFromString(#each));
+    NAMES(X)
+#undef X
+    return found ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyMethodDef functions[] = {
+    {"connect", connect, METH_O, "connect(objects): learn the runtime's classes. Call it first."},
+    {"path", path, METH_VARARGS, "path(name, python=None): one fast path, as a callable."},
+    {"guard", guard, METH_VARARGS, "guard(method, python, counts_lines): a stream's method."},
+    {0},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "vthreads._native._fast",
+                                 .m_size = -1, .m_methods = functions};
+
+PyMODINIT_FUNC PyInit__fast(void) {
+    if (import_greenlet() < 0 || PyType_Ready(&FastPathType) < 0)
+        return NULL;
+    PyObject *module = PyModule_Create(&definition);
+#ifdef Py_GIL_DISABLED
+    if (module)
+        PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
+#endif
+    return module;
+}

@@ -1,0 +1,140 @@
+/* Leaving the carrier to the next task: `Carrier.block`, `yield_now` and `time.sleep`. */
+
+#include "fast.h"
+#include "greenlet.h"
+
+#define LONGEST_SLEEP 1e9
+
+int import_greenlet(void) {
+    PyGreenlet_Import();
+    return _PyGreenlet_API ? 0 : -1;
+}
+
+double monotonic(void) {
+#if PY_VERSION_HEX < 0x030d0000
+    return _PyTime_AsSecondsDouble(_PyTime_GetMonotonicClock());
+#else
+    PyTime_t now;
+    PyTime_MonotonicRaw(&now);
+    return PyTime_AsSecondsDouble(now);
+#endif
+}
+
+/* The thread-local data that goes with a task, as in `MovableState._swap_data`. */
+typedef struct {
+    PyObject *dictionary, *key, *sentinel;
+} Locals;
+
+static Locals swap_locals(PyThreadState *state, Locals new) {
+    Locals old = {state->dict, NULL, NULL};
+    state->dict = new.dictionary;
+#if PY_VERSION_HEX >= 0x030d0000
+    old.key = state->threading_local_key;
+    old.sentinel = state->threading_local_sentinel;
+    state->threading_local_key = new.key;
+    state->threading_local_sentinel = new.sentinel;
+#endif
+    return old;
+}
+
+/* Choose who goes next, and make it the current task. Return its greenlet. */
+static PyObject *successor(PyObject *carrier, double now) {
+    bool hub_can_wait = now < PyFloat_AS_DOUBLE(PEEK(carrier, Carrier_hub_due));
+    Owned task = hub_can_wait ? pop_left(PEEK(carrier, Host_ready)) : NULL;
+    SET(carrier, Host_task, task ? task : PEEK(carrier, Carrier_idle_task));
+    if (task)
+        return Py_NewRef(PEEK(task, Task_greenlet));
+    PyObject *workers = PEEK(carrier, Carrier_idle_workers);
+    Py_ssize_t last = PyList_GET_SIZE(workers) - 1;
+    PyObject *unstarted = PEEK(PEEK(carrier, Carrier_queues), RunQueues_unstarted);
+    if (!hub_can_wait || last < 0 || !Py_SIZE(unstarted))
+        return Py_NewRef(PEEK(carrier, Carrier_hub));
+    Owned worker = Py_NewRef(PyList_GET_ITEM(workers, last));
+    return PyList_SetSlice(workers, last, last + 1, NULL) < 0 ? NULL : Py_NewRef(worker);
+}
+
+/* `Carrier.block`. It returns 1, having changed nothing, if the Python must do it. */
+static int switch_away(const Caller *caller, PyObject *waiter, PyObject *deadline) {
+    PyThreadState *state = caller->state;
+    PyObject *carrier = caller->carrier, *task = caller->task;
+    Owned current = (PyObject *)PyGreenlet_GetCurrent();
+    if (!current)
+        return -1;
+    if (current == PEEK(carrier, Carrier_hub) || state->async_gen_firstiter ||
+        state->async_gen_finalizer || PyList_GET_SIZE(the.holds))
+        return 1;
+    if (deadline != Py_None && waiter != Py_None) {
+        PyObject *args[] = {PEEK(carrier, Carrier_timers), deadline, waiter};
+        if (discard(PyObject_VectorcallMethod(name.add, args, 3, NULL)) < 0)
+            return -1;
+    }
+    /* While that Python ran, the monitor may have armed the tripwire or a collection may have
+     * begun. A second timer does no harm. */
+    if (state->c_tracefunc || state->c_profilefunc || PyList_GET_SIZE(the.holds))
+        return 1;
+    double now = monotonic();
+    Owned stamp = PyFloat_FromDouble(now);
+    if (!stamp)
+        return -1;
+    if (PEEK(task, Task_greenlet) != current)
+        SET(task, Task_greenlet, current);
+    SET(task, Task_since, stamp);
+    SET(carrier, Carrier_mounted_at, stamp);
+
+    int section = state->tracing;
+    Locals own = swap_locals(state, (Locals){0});
+    Owned next = successor(carrier, now);
+    int outcome = next ? discard(PyGreenlet_Switch((PyGreenlet *)next, NULL, NULL)) : -1;
+    if (PEEK(carrier, Host_task) != task)
+        SET(carrier, Host_task, task);
+    state->tracing = section;
+    Locals strays = swap_locals(state, own);
+    Py_XDECREF(strays.sentinel);
+    Py_XDECREF(strays.key);
+    Py_XDECREF(strays.dictionary);
+    if (PyDict_GET_SIZE(the.calls_on_mount) && clean_up(the.make_calls_on_mount, task, NULL) < 0)
+        return -1;
+    return outcome;
+}
+
+int unmount(const Caller *caller, PyObject *waiter, PyObject *deadline) {
+    int outcome = switch_away(caller, waiter, deadline);
+    if (outcome <= 0)
+        return outcome;
+    PyObject *args[] = {caller->carrier, waiter, deadline};
+    return discard(PyObject_VectorcallMethod(name.block, args, 3, NULL));
+}
+
+int yield_to(const Caller *caller, PyObject *queue) {
+    return append(queue, caller->task) < 0 ? -1 : unmount(caller, Py_None, Py_None);
+}
+
+PyObject *fast_block(const Caller *caller, PyObject *const *args) {
+    int outcome = args[0] == caller->carrier ? switch_away(caller, args[1], args[2]) : 1;
+    return outcome < 0 ? NULL : outcome ? DECLINED : Py_NewRef(Py_None);
+}
+
+PyObject *fast_yield_now(const Caller *caller, PyObject *const *Py_UNUSED(args)) {
+    if (!is_calm(caller->task))
+        return DECLINED;
+    PyObject *queues = PEEK(caller->carrier, Carrier_queues);
+    bool others_wait = Py_SIZE(PEEK(queues, RunQueues_unstarted)) ||
+                       PyObject_Size(PEEK(queues, RunQueues_preempted));
+    PyObject *queue =
+        others_wait ? PEEK(queues, RunQueues_yielded) : PEEK(caller->carrier, Host_ready);
+    return yield_to(caller, queue) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+PyObject *fast_sleep(const Caller *caller, PyObject *const *args) {
+    int overflow;
+    double length = PyFloat_CheckExact(args[0])  ? PyFloat_AS_DOUBLE(args[0])
+                    : PyLong_CheckExact(args[0]) ? PyLong_AsLongAndOverflow(args[0], &overflow)
+                                                 : -1;
+    if (length == 0)
+        return fast_yield_now(caller, NULL);
+    if (!(0 < length && length < LONGEST_SLEEP) || !is_calm(caller->task))
+        return DECLINED;
+    Owned deadline = PyFloat_FromDouble(monotonic() + length);
+    Owned waiter = deadline ? new_waiter(caller, the.Waiter, name.sleep) : NULL;
+    return waiter ? wait_for(caller, waiter, deadline) : NULL;
+}
