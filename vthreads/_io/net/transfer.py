@@ -10,9 +10,9 @@ others go first. That is far cheaper than a failed read and a park, and under lo
 """
 
 import _socket
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import index
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from vthreads._core import (
     Carrier,
@@ -30,19 +30,26 @@ from vthreads._io.net.socket_modes import fileno, timeout_in_c, timeout_of
 from vthreads._os.poller import READ, WRITE
 from vthreads._sync.waits import poll_until
 
-_NO_FLAGS = 0  # compared by identity, which leaves 0.0 and the like to be refused
+if TYPE_CHECKING:
+    from typing_extensions import Buffer
+
+T = TypeVar("T")
+Socket = _socket.socket
+_Sender = Callable[..., int]
+_NO_FLAGS = 0  # It is compared by identity, which leaves 0.0 and the like to be refused.
 _DONTWAIT, _WAITALL, _PEEK = _socket.MSG_DONTWAIT, _socket.MSG_WAITALL, _socket.MSG_PEEK
 _READ_NEVER_WAITS = _DONTWAIT | _socket.MSG_OOB | getattr(_socket, "MSG_ERRQUEUE", 0)
-_Socket: Any = _socket.socket
-_recv, _recv_into = _Socket.recv, _Socket.recv_into
-_recvfrom, _recvfrom_into = _Socket.recvfrom, _Socket.recvfrom_into
-_recvmsg, _recvmsg_into = _Socket.recvmsg, _Socket.recvmsg_into
-_send, _sendall, _sendto, _sendmsg = _Socket.send, _Socket.sendall, _Socket.sendto, _Socket.sendmsg
+_recv, _recv_into = Socket.recv, Socket.recv_into
+_recvfrom, _recvfrom_into = Socket.recvfrom, Socket.recvfrom_into
+_recvmsg, _recvmsg_into = Socket.recvmsg, Socket.recvmsg_into
+_send, _sendall = Socket.send, Socket.sendall
+_sendto: _Sender = Socket.sendto
+_sendmsg: _Sender = Socket.sendmsg
 
 
-def _stays_in_c(host: Host, sock: Any, never_waits: int) -> bool:
+def _stays_in_c(host: Host, sock: Socket, never_waits: int) -> bool:
     timeout = timeout_in_c(sock)
-    if timeout == 0:  # as TLS holds it, whatever the user has set
+    if timeout == 0:  # TLS holds it at 0, whatever the user has set.
         timeout = timeout_of(sock)
     elif not host.cooperative:
         return True
@@ -58,7 +65,7 @@ class _Filling:
     def __init__(self, view: memoryview, flags: int) -> None:
         self._view, self._flags, self.count = view, flags & ~_WAITALL | _DONTWAIT, 0
 
-    def __call__(self, twin: Any) -> None:
+    def __call__(self, twin: Socket) -> None:
         while self.count < len(self._view):
             with self._view[self.count :] as rest:
                 count = _recv_into(twin, rest, 0, self._flags)
@@ -67,7 +74,7 @@ class _Filling:
             self.count += count
 
 
-def _fill(host: Host, sock: Any, view: memoryview, flags: int) -> int:
+def _fill(host: Host, sock: Socket, view: memoryview, flags: int) -> int:
     filling = _Filling(view, flags)
     try:
         call(host, sock, READ, filling)
@@ -77,7 +84,7 @@ def _fill(host: Host, sock: Any, view: memoryview, flags: int) -> int:
     return filling.count
 
 
-def _receive(sock: Any, method: Attempt, args: tuple[Any, ...], flags: int) -> Any:
+def _receive(sock: Socket, method: Attempt, args: tuple[Any, ...], flags: int) -> object:
     host, flags = current_host(), index(flags)
     if _stays_in_c(host, sock, flags & _READ_NEVER_WAITS):
         return method(sock, *args, flags)
@@ -92,11 +99,11 @@ def _receive(sock: Any, method: Attempt, args: tuple[Any, ...], flags: int) -> A
                 with view[: args[1] or None] as wanted:
                     return _fill(host, sock, wanted, flags)
     if method in (_recv, _recvfrom, _recvmsg) and index(args[0]) > 0:
-        call(host, sock, READ, require_ready, READ)  # so an idle peer costs no OS thread
+        call(host, sock, READ, require_ready, READ)  # So an idle peer costs no OS thread.
     return blocking_unbounded(method, sock, *args, flags)
 
 
-def _attempt(sock: Any, method: Attempt, *args: Any) -> Any:
+def _attempt(sock: Socket, method: Callable[..., T], *args: object) -> T | None:
     """Make one call that does not wait. Return None if it would have to."""
     twin = None
     if timeout_in_c(sock) is not None:
@@ -110,10 +117,12 @@ def _attempt(sock: Any, method: Attempt, *args: Any) -> Any:
             give_back(twin)
 
 
-def _receive_plainly(sock: Any, method: Attempt, args: tuple[Any, ...], flags: int) -> Any:
+def _receive_plainly(
+    sock: Socket, method: Callable[..., T], args: tuple[object, ...], flags: int
+) -> T:
     host = current_host()
     if flags is not _NO_FLAGS or not isinstance(host, Carrier) or timeout_in_c(sock) == 0:
-        return _receive(sock, method, args, flags)
+        return cast(T, _receive(sock, method, args, flags))
     before_receiving(host, fileno(sock))
     received = _attempt(sock, method, *args)
     if received is None:
@@ -121,27 +130,38 @@ def _receive_plainly(sock: Any, method: Attempt, args: tuple[Any, ...], flags: i
     return received
 
 
-def recv(sock: Any, size: int, flags: int = 0, /) -> Any:
+def recv_later(sock: Socket, size: int, flags: int) -> bytes:
+    """The rest of a `recv` whose first attempt has found nothing."""
+    return repeat(current_host(), sock, READ, None, _recv, (size, _DONTWAIT))
+
+
+def recv_into_later(sock: Socket, buffer: "Buffer", nbytes: int, flags: int) -> int:
+    return repeat(current_host(), sock, READ, None, _recv_into, (buffer, nbytes, _DONTWAIT))
+
+
+def recv(sock: Socket, size: int, flags: int = 0, /) -> bytes:
     return _receive_plainly(sock, _recv, (size,), flags)
 
 
-def recv_into(sock: Any, /, buffer: Any, nbytes: int = 0, flags: int = 0) -> Any:
+def recv_into(sock: Socket, /, buffer: "Buffer", nbytes: int = 0, flags: int = 0) -> int:
     return _receive_plainly(sock, _recv_into, (buffer, nbytes), flags)
 
 
-def recvfrom(sock: Any, size: int, flags: int = 0, /) -> Any:
+def recvfrom(sock: Socket, size: int, flags: int = 0, /) -> object:
     return _receive(sock, _recvfrom, (size,), flags)
 
 
-def recvfrom_into(sock: Any, /, buffer: Any, nbytes: int = 0, flags: int = 0) -> Any:
+def recvfrom_into(sock: Socket, /, buffer: "Buffer", nbytes: int = 0, flags: int = 0) -> object:
     return _receive(sock, _recvfrom_into, (buffer, nbytes), flags)
 
 
-def recvmsg(sock: Any, size: int, ancillary_size: int = 0, flags: int = 0, /) -> Any:
+def recvmsg(sock: Socket, size: int, ancillary_size: int = 0, flags: int = 0, /) -> object:
     return _receive(sock, _recvmsg, (size, ancillary_size), flags)
 
 
-def recvmsg_into(sock: Any, buffers: Any, ancillary_size: int = 0, flags: int = 0, /) -> Any:
+def recvmsg_into(
+    sock: Socket, buffers: Iterable["Buffer"], ancillary_size: int = 0, flags: int = 0, /
+) -> object:
     return _receive(sock, _recvmsg_into, (list(buffers), ancillary_size), flags)
 
 
@@ -151,10 +171,10 @@ def recvmsg_into(sock: Any, buffers: Any, ancillary_size: int = 0, flags: int = 
 class _Sending:
     """The attempts of a call that sends all of `buffers`. `first(twin, *args)` begins it."""
 
-    def __init__(self, buffers: Sequence[Any], flags: int, count: int | None = None) -> None:
+    def __init__(self, buffers: Sequence["Buffer"], flags: int, count: int | None = None) -> None:
         self._buffers, self._flags, self.count = buffers, flags | _DONTWAIT, count
 
-    def __call__(self, twin: Any, first: Attempt, *args: Any) -> int:
+    def __call__(self, twin: Socket, first: _Sender, *args: object) -> int:
         if self.count is None:
             self.count = first(twin, *args)
         start = self.count
@@ -169,7 +189,7 @@ class _Sending:
         return self.count
 
 
-def _transmit(host: Host, sock: Any, sending: _Sending, first: Attempt, *args: Any) -> Any:
+def _transmit(host: Host, sock: Socket, sending: _Sending, first: _Sender, *args: object) -> int:
     """Send as one system call would: some of it with a timeout, and otherwise all that it can."""
     if timeout_of(sock) is not None:
         return call(host, sock, WRITE, first, *args)
@@ -181,7 +201,7 @@ def _transmit(host: Host, sock: Any, sending: _Sending, first: Attempt, *args: A
         return sending.count
 
 
-def _transmit_to(host: Host, sock: Any, sending: _Sending, first: Attempt, *args: Any) -> Any:
+def _transmit_to(host: Host, sock: Socket, sending: _Sending, first: _Sender, *args: object) -> int:
     if family_of(sock) != _socket.AF_UNIX or type_of(sock) != _socket.SOCK_DGRAM:
         return _transmit(host, sock, sending, first, *args)
 
@@ -197,7 +217,7 @@ def _transmit_to(host: Host, sock: Any, sending: _Sending, first: Attempt, *args
     return poll_until(attempt, sock)[0]
 
 
-def send(sock: Any, data: Any, flags: int = 0, /) -> Any:
+def send(sock: Socket, data: "Buffer", flags: int = 0, /) -> int:
     host = current_host()
     sent = None
     if flags is _NO_FLAGS and isinstance(host, Carrier) and (timeout := timeout_in_c(sock)) != 0:
@@ -210,11 +230,11 @@ def send(sock: Any, data: Any, flags: int = 0, /) -> Any:
     return _transmit(host, sock, _Sending((data,), flags, sent), _send, data, flags | _DONTWAIT)
 
 
-def _is_all(sent: int, data: Any) -> bool:
+def _is_all(sent: int, data: "Buffer") -> bool:
     return sent == (len(data) if type(data) is bytes else memoryview(data).nbytes)
 
 
-def sendall(sock: Any, data: Any, flags: int = 0, /) -> None:
+def sendall(sock: Socket, data: "Buffer", flags: int = 0, /) -> None:
     host = current_host()
     sent = None
     if flags is _NO_FLAGS and isinstance(host, Carrier) and timeout_in_c(sock) != 0:
@@ -225,18 +245,33 @@ def sendall(sock: Any, data: Any, flags: int = 0, /) -> None:
     elif _stays_in_c(host, sock, (flags := index(flags)) & _DONTWAIT):
         _sendall(sock, data, flags)
         return
+    _send_all(host, sock, data, flags, sent)
+
+
+def _send_all(host: Host, sock: Socket, data: "Buffer", flags: int, sent: int | None) -> None:
     sending = _Sending((data,), flags, sent)
     while True:
         before = sending.count or 0
         try:
             call(host, sock, WRITE, sending, _send, data, flags | _DONTWAIT)
             return
-        except BlockingIOError:  # `SO_SNDTIMEO` ran out, but it starts again after any progress
+        except BlockingIOError:  # `SO_SNDTIMEO` ran out, but it starts again after any progress.
             if (sending.count or 0) == before:
                 raise
 
 
-def sendto(sock: Any, /, *args: Any) -> Any:
+def send_rest(sock: Socket, data: "Buffer", sent: int, is_sendall: bool) -> int | None:
+    """The rest of a `send` or `sendall` whose first attempt has sent only some of `data`."""
+    host = current_host()
+    if is_sendall:
+        _send_all(host, sock, data, 0, sent)
+        return None
+    if timeout_in_c(sock):
+        return sent
+    return _transmit(host, sock, _Sending((data,), 0, sent), _send, data, _DONTWAIT)
+
+
+def sendto(sock: Socket, /, *args: Any) -> int:
     if len(args) not in (2, 3):
         return _sendto(sock, *args)
     host = current_host()
@@ -249,12 +284,17 @@ def sendto(sock: Any, /, *args: Any) -> Any:
 
 
 def sendmsg(
-    sock: Any, buffers: Any, ancillary: Any = (), flags: int = 0, address: Any = None, /
-) -> Any:
+    sock: Socket,
+    buffers: Iterable["Buffer"],
+    ancillary: Iterable[object] = (),
+    flags: int = 0,
+    address: object = None,
+    /,
+) -> int:
     host, flags = current_host(), index(flags)
     address = resolved(sock, address)
     if ancillary and family_of(sock) == _socket.AF_UNIX:
-        private_listeners.clear()  # one may be on its way to another process
+        private_listeners.clear()  # One may be on its way to another process.
     if _stays_in_c(host, sock, flags & _DONTWAIT):
         return _sendmsg(sock, buffers, ancillary, flags, address)
     buffers = list(buffers)
