@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from vthreads._cpython.patching import rebind, replace
 from vthreads._os import unpatched
-from vthreads._sync import adopted, condition
+from vthreads._sync import adopted, condition, event
 from vthreads._sync.lock import Lock, RLock
 
 
@@ -36,3 +36,6 @@ def install() -> None:
     rebind(threading, "Lock", Lock)
     rebind(threading, "_CRLock", RLock)
     replace(threading.Condition, "wait", condition.wait)
+    replace(threading.Condition, "notify", condition.notify)
+    replace(threading.Event, "set", event.set)
+    replace(threading.Event, "clear", event.clear)

@@ -14,8 +14,8 @@ from vthreads._core import atomic, atomic_step
 from vthreads._cpython.patching import wrap
 
 _SECTIONS = {
-    threading.Condition: "notify notify_all",
-    threading.Event: "set clear wait",
+    threading.Condition: "notify_all",
+    threading.Event: "wait",
     threading.Semaphore: "acquire __enter__ release __exit__",
     threading.BoundedSemaphore: "release",
     threading.Barrier: "reset abort",

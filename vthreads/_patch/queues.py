@@ -10,6 +10,7 @@ from typing import Any
 
 from vthreads._core import Waiter, atomic, atomic_step, current_host, current_task
 from vthreads._cpython.patching import replace
+from vthreads._sync.condition import wake_first, withdraw
 from vthreads._sync.lock import Lock
 
 _CAN_SHUT_DOWN = hasattr(queue, "ShutDown")
@@ -29,9 +30,8 @@ def _put(self: Any, item: object, block: bool, timeout: float | None) -> None:
             ):
                 self._put(item)
                 self.unfinished_tasks += 1
-                consumers = not_empty._waiters
-                while consumers and not consumers.popleft().wake():
-                    pass
+                if not_empty._waiters:
+                    wake_first(not_empty._waiters)
                 return
         finally:
             mutex.release()
@@ -60,10 +60,7 @@ def _get(self: Any, block: bool, timeout: float | None) -> object:
             try:
                 waiter.wait()
             except BaseException:
-                mutex._acquire_regardless()
-                if waiter in not_empty._waiters:
-                    not_empty._waiters.remove(waiter)
-                mutex.release()
+                withdraw(not_empty, waiter)
                 raise
             if not mutex._take(host.task):
                 mutex._acquire_regardless()

@@ -1,19 +1,61 @@
-"""`threading.Condition.wait` on a waiter. The rest of the stdlib's class works as it is.
+"""`threading.Condition.wait` and `notify` on waiters. The rest of the stdlib's class is kept.
 
-`notify` calls `release` on each waiter, and moves on to the next if that raises. A waiter that has
-timed out or been interrupted does raise, so a notification is never spent on a thread that leaves.
+A notification is never spent on a waiter that has timed out or been interrupted.
 """
 
 import threading
-from typing import Any
+from collections import deque
+from collections.abc import Callable
+from typing import Protocol
 
-from vthreads._core import Shield, Waiter, atomic, current_host
+from vthreads._core import ParkingLot, Shield, Waiter, atomic, current_host
 from vthreads._os.unpatched import monotonic
 from vthreads._sync.lock import Lock, RLock, deadline_of
 
+discard_waiter: Callable[..., None] = ParkingLot.discard
+_notify_any = threading.Condition.notify
+
+
+class Fields(Protocol):
+    """The private side of a `threading.Condition`."""
+
+    _lock: Lock  # It may be any kind of lock, so look at its type first.
+    _waiters: deque[Waiter]  # A wait that began before patching has a C lock here instead.
+
+    def _is_owned(self) -> bool: ...
+
+    def _release_save(self) -> object: ...
+
+    def _acquire_restore(self, saved: object) -> None: ...
+
+
+def wake_first(waiters: deque[Waiter]) -> bool:
+    """With the lock held, which must be one of ours. Return False if nobody was waiting."""
+    while waiters:
+        if waiters.popleft().wake():
+            return True
+    return False
+
+
+def withdraw(condition: Fields, waiter: Waiter) -> None:
+    """Forget a wait that ended with no notification, without holding the condition's `Lock`."""
+    condition._lock._acquire_regardless()
+    try:
+        discard_waiter(condition._waiters, waiter)
+    finally:
+        condition._lock.release()
+
 
 @atomic
-def wait(self: Any, timeout: float | None = None) -> bool:
+def notify(self: Fields, n: int = 1) -> None:
+    if type(self._lock) not in (Lock, RLock) or not self._is_owned():
+        return _notify_any(self, n)  # type: ignore[arg-type]
+    while self._waiters and n > 0 and wake_first(self._waiters):
+        n -= 1
+
+
+@atomic
+def wait(self: Fields, timeout: float | None = None) -> bool:
     if not self._is_owned():
         raise RuntimeError("cannot wait on un-acquired lock")
     deadline = None
@@ -31,8 +73,8 @@ def wait(self: Any, timeout: float | None = None) -> bool:
         else:
             with Shield():
                 self._acquire_restore(saved)
-        if not woken and waiter in self._waiters:
-            self._waiters.remove(waiter)
+        if not woken:
+            discard_waiter(self._waiters, waiter)
     return woken
 
 

@@ -232,8 +232,10 @@ class Lock(BaseLock):
     _is_owned = BaseLock.locked
     _release_save = BaseLock.release
 
+    @atomic_step
     def _acquire_restore(self, saved: None) -> None:
-        self._acquire_regardless()
+        if not self._take(current_task()):
+            self._acquire_regardless()
 
     def __repr__(self) -> str:
         return f"<{'locked' if self.locked() else 'unlocked'} _thread.lock object at {id(self):#x}>"
@@ -292,12 +294,15 @@ class ReentrantLock(BaseLock):
         if holder is None:
             raise RuntimeError("cannot release un-acquired lock")
         count, self._depth = self._depth + 1, 0
-        self._release_slowly()
+        self._drop()
+        if self._waiters:
+            self._wake_next()
         return count, holder.ident
 
     @atomic
     def _acquire_restore(self, saved: tuple[int, int]) -> None:
-        self._acquire_regardless()
+        if not self._take(current_task()):
+            self._acquire_regardless()
         self._depth = saved[0] - 1
 
 
