@@ -21,7 +21,16 @@ from vthreads._diagnostics import dump, stats
 from vthreads._errors import Interrupted, SerializationError, Serialized
 from vthreads._patch import is_patched, patch_all
 from vthreads._serialization import park_and_serialize, unpark_serialized
-from vthreads._sync.waits import no_preemption, park, sleep, timeout, uninterruptible, yield_now
+from vthreads._sync.waits import (
+    move_on_after,
+    no_preemption,
+    park,
+    remaining,
+    sleep,
+    timeout,
+    uninterruptible,
+    yield_now,
+)
 from vthreads._threads.launch import interrupt, unpark
 from vthreads._threads.main import on_main, run
 from vthreads._threads.scheduler import Scheduler, configure
@@ -52,6 +61,7 @@ __all__ = [
     "invoke_all",
     "is_patched",
     "is_virtual",
+    "move_on_after",
     "no_preemption",
     "offload",
     "on_main",
@@ -59,6 +69,7 @@ __all__ = [
     "park",
     "park_and_serialize",
     "patch_all",
+    "remaining",
     "run",
     "select",
     "sleep",
