@@ -15,7 +15,9 @@ pytestmark = pytest.mark.timeout(240)
 
 def explore(*arguments):
     command = [sys.executable, "-m", "tests.races", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=environment())
+    return subprocess.run(
+        command, capture_output=True, text=True, cwd=ROOT, env=environment(VTHREADS_NATIVE=0)
+    )
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ Locks, sockets and the toolkit are built on them as a user could build them:
             waiter.wait(deadline)
 """
 
-from vthreads._core import lifecycle, notices, shadows
+from vthreads._core import fast_paths, lifecycle, notices, shadows
 from vthreads._core.cancellation import Alarm, NoPreemption, Shield, postpone
 from vthreads._core.current import (
     Pinned,
@@ -91,6 +91,7 @@ __all__ = [
     "postpone",
     # The process.
     "collector",
+    "fast_paths",
     "hold_parked_references",
     "lifecycle",
     "notices",
