@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 from vthreads import _config
 
@@ -13,17 +13,19 @@ SETTINGS: dict[str, tuple[type, str, str]] = {
     "max_threads": (int, "N", "most virtual threads alive at once (default: 10000000)"),
     "time_slice": (float, "SECONDS", "preempt a thread after this long; 0 never (default: 0.01)"),
 }
+_Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 _FLAGS = {name: "--" + name.replace("_", "-") for name in SETTINGS}
 _TAKE_A_VALUE = (*_FLAGS.values(), "--platform-threads")
 _EXAMPLES = """examples:
   vthreads run app.py --port 8000    run app.py with virtual threads
   vthreads dump 4242                 why is process 4242 stuck?
-  vthreads top 4242                  what is it doing now?"""
+  vthreads top 4242                  what is it doing now?
+  vthreads doctor -m app             how are its C libraries treated?"""
 
 
-def _setting(name: str, kind: type) -> Callable[[str], Any]:
-    def convert(text: str) -> Any:
-        value: Any = text
+def _setting(name: str, kind: type) -> Callable[[str], object]:
+    def convert(text: str) -> object:
+        value: object = text
         with contextlib.suppress(ValueError):
             value = kind(text)
         try:
@@ -34,8 +36,8 @@ def _setting(name: str, kind: type) -> Callable[[str], Any]:
     return convert
 
 
-def _between(kind: type, low: float, high: float, wording: str) -> Callable[[str], Any]:
-    def convert(text: str) -> Any:
+def _between(kind: type, low: float, high: float, wording: str) -> Callable[[str], object]:
+    def convert(text: str) -> object:
         with contextlib.suppress(ValueError):
             if low <= kind(text) <= high:
                 return kind(text)
@@ -48,8 +50,8 @@ _PID = _between(int, 1, 2**31 - 1, "a process ID")
 _SECONDS = _between(float, 0.1, 3600, "a number of seconds from 0.1 to 3600")
 
 
-def _add_run(commands: Any) -> argparse.ArgumentParser:
-    run: argparse.ArgumentParser = commands.add_parser(
+def _add_run(commands: _Commands) -> argparse.ArgumentParser:
+    run = commands.add_parser(
         "run",
         help="run a Python program with virtual threads",
         usage="%(prog)s [options] (SCRIPT | -m MODULE | -c CODE) [ARGUMENT ...]",
@@ -76,8 +78,8 @@ def _add_run(commands: Any) -> argparse.ArgumentParser:
     return run
 
 
-def _add_inspector(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
-    command: argparse.ArgumentParser = commands.add_parser(
+def _add_inspector(commands: _Commands, name: str, summary: str) -> argparse.ArgumentParser:
+    command = commands.add_parser(
         name,
         help=summary,
         description=f"{summary.capitalize()}. The process must be your own, and started by"
@@ -92,6 +94,18 @@ def _add_inspector(commands: Any, name: str, summary: str) -> argparse.ArgumentP
         help="how long the process may take to respond (default: 5)",
     )
     return command
+
+
+def _add_doctor(doctor: argparse.ArgumentParser) -> None:
+    doctor.description = "Show what vthreads can do with this Python on this machine, and why."
+    doctor.add_argument(
+        "-m",
+        dest="modules",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="import this, and show how each extension that it loads is treated; may be repeated",
+    )
 
 
 def _program_start(words: list[str]) -> int:
@@ -125,6 +139,7 @@ def parse(words: list[str]) -> argparse.Namespace:
         help="time between updates (default: 1)",
     )
     top.add_argument("--once", action="store_true", help="print one view, as when piped, and exit")
+    _add_doctor(commands.add_parser("doctor", help="show what is in effect here, and why"))
     if words[:1] != ["run"]:
         return parser.parse_args(words)
     start = _program_start(words)
