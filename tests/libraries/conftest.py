@@ -6,6 +6,7 @@ import sysconfig
 import pytest
 
 from tests.services import package  # noqa: F401
+from vthreads._libraries.gates import status
 
 EXTENSION = """
 #include <Python.h>
@@ -57,3 +58,9 @@ def extension(library):
         return module
 
     return build
+
+
+@pytest.fixture
+def gates():
+    if why_off := status().why_off:
+        pytest.skip(f"gates are off because {why_off}")
