@@ -52,7 +52,8 @@ a.acquire()
 @pytest.fixture(scope="module")
 def stuck(launch):
     options = "--parallelism=1", "--max-carriers=1"
-    return launch(STUCK, *options, TMPDIR="/" + "long" * 50, XDG_RUNTIME_DIR="/elsewhere").pid
+    folders = {"TMPDIR": "/" + "long" * 50, "XDG_RUNTIME_DIR": "/elsewhere"}
+    return launch(STUCK, *options, **folders, VTHREADS_NATIVE=0).pid  # A gated call would not pin.
 
 
 def test_a_deadlock_is_diagnosed_from_another_process(stuck):

@@ -61,4 +61,4 @@ def test_stats_count_states_and_events():
             time.sleep(0.001)
         assert vthreads.stats().compensations == before + 1, "a closed scheduler's totals are kept"
 
-    program(check, VTHREADS_PARALLELISM=1)
+    program(check, VTHREADS_PARALLELISM=1, VTHREADS_NATIVE=0)  # A gated call would not pin.

@@ -3,14 +3,14 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.table import Table
 from rich.text import Text
 
+from vthreads._diagnostics.schema import Summary
 from vthreads._diagnostics.stacks import Frame, site_of
-from vthreads._diagnostics.text import counted, duration, printable
+from vthreads._diagnostics.text import counted, duration, fate_of, printable
 
 _STATES = ("runnable", "blocked", "waiting", "timed_waiting")
 _RATES = ("started", "steals", "preemptions", "compensations", "pins")
@@ -20,7 +20,7 @@ _Rows = list[tuple[str | Text, ...]]
 
 @dataclass(frozen=True)
 class Sample:
-    summary: dict[str, Any]
+    summary: Summary
     at: float
     cost: float  # how long the process took to answer
     command: str
@@ -78,16 +78,22 @@ class View:
             )
         yield from heading
         carriers, waits, pins = self._carriers(), self._waits(), self._pins()
-        room = (options.height or 1000) - len(heading) - 6  # each table has a gap and a heading
+        calls = self._c_calls()
+        # Each table has a gap and a heading.
+        room = (options.height or 1000) - len(heading) - (8 if calls else 6)
+        for_calls = min(len(calls), max(room // 4, 2))
         for_carriers = min(len(carriers), max(room // 3, 2))
         for_pins = min(len(pins), max(room // 4, 2))
+        for_waits = room - for_carriers - for_calls - for_pins
+        call_columns = ">C CALLS", ">LONGEST", ">TOTAL", "HOW", "WHERE"
         for columns, rows, share in (
             (
                 ("CARRIER", "STATE", ">CPU", ">THREADS", ">QUEUED", "RUNNING"),
                 carriers,
                 for_carriers,
             ),
-            ((">THREADS", ">LONGEST", "WAIT", "WHERE"), waits, room - for_carriers - for_pins),
+            ((">THREADS", ">LONGEST", "WAIT", "WHERE"), waits, for_waits),
+            *([(call_columns, calls, for_calls)] if calls else []),
             ((">   PINS", ">LONGEST", "WHERE"), pins, for_pins),
         ):
             yield Text()
@@ -131,7 +137,7 @@ class View:
                     self._rate(now[native_id] - before[native_id], ".0%") if known else "-",
                     f"{carrier['threads']:,}",
                     f"{carrier['queued']:,}",
-                    "" if name is None else f"{name} for {duration(carrier['seconds'])}",
+                    "" if name is None else f"{name} for {duration(carrier['seconds'] or 0)}",
                 )
             )
         return rows
@@ -142,9 +148,21 @@ class View:
                 f"{'~' if wait['estimated'] else ''}{wait['threads']:,.0f}",
                 duration(wait["longest"]),
                 wait["kind"],
-                _place(wait["site"] and Frame(*wait["site"])),
+                _place(Frame(*wait["site"]) if wait["site"] else None),
             )
             for wait in self._summary["waits"]
+        ]
+
+    def _c_calls(self) -> _Rows:
+        return [
+            (
+                f"{row['count']:,}",
+                duration(row["longest"]),
+                duration(row["seconds"]),
+                fate_of(row["stalled"]),
+                _place(Frame(**row["site"])),
+            )
+            for row in self._summary.get("c_calls", ())
         ]
 
     def _pins(self) -> _Rows:

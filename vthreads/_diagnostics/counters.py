@@ -3,7 +3,7 @@
 import threading
 from dataclasses import dataclass
 
-from vthreads._core import runtime
+from vthreads._core import runtime, shadows
 from vthreads._cpython import threads
 from vthreads._cpython.threads import stdlib
 from vthreads._threads.thread import ThreadState, state_of
@@ -11,7 +11,7 @@ from vthreads._threads.thread import ThreadState, state_of
 
 @dataclass(frozen=True, slots=True)
 class Stats:
-    """All schedulers together. The last five fields are totals, which only grow."""
+    """All schedulers together. The last seven fields are totals, which only grow."""
 
     threads: int  # virtual threads that have been started and have not ended; the next four's sum
     runnable: int
@@ -26,7 +26,9 @@ class Stats:
     steals: int
     preemptions: int
     compensations: int
-    pins: int
+    pins: int  # calls that held up a carrier for 0.1 s or more
+    stalls: int  # those that did for 5 ms or more
+    hand_offs: int  # C calls that went on beside their carrier
 
 
 def platform_threads() -> dict[int, threading.Thread]:
@@ -57,4 +59,6 @@ def stats() -> Stats:
         preemptions=totals["preemptions"],
         compensations=totals["compensations"],
         pins=totals["pins"],
+        stalls=totals["stalls"],
+        hand_offs=sum(total.count for total in shadows.totals.copy().values()),
     )

@@ -3,12 +3,13 @@
 import dataclasses
 import json
 from collections import defaultdict
-from typing import Any, Literal
+from typing import Literal
 
-from vthreads._core import Carrier, Task, blocking_unbounded, current_task, pins, runtime
+from vthreads._core import Carrier, Task, blocking_unbounded, current_task, pins, runtime, shadows
 from vthreads._diagnostics import stacks, text, waits
 from vthreads._diagnostics.counters import stats
 from vthreads._diagnostics.pause import collection_paused
+from vthreads._diagnostics.schema import CallRow, CarrierRow, FrameRow, Overview, WaitRow
 from vthreads._diagnostics.snapshot import Record, Snapshot, name_of
 from vthreads._diagnostics.stacks import Frame, Stack
 from vthreads._os.unpatched import os, time
@@ -57,15 +58,16 @@ def summary() -> str:
     """It is asked for every second, so it reads only a sample of a large program's stacks."""
     tasks = list(runtime.tasks())
     weights = _sample(tasks)
+    weights.update(dict.fromkeys(shadows.calls_in_progress(), 1))
     snapshot = Snapshot([*weights, *waits.awaited(tasks)])
     stands_for = {task.ident: weight for task, weight in weights.items()}
     sites = [stacks.site_of(stack) for stack in snapshot.table.stacks]
-    rows: dict[tuple[str, Frame | None], dict[str, Any]] = {}
+    rows: dict[tuple[str, Frame | None], WaitRow] = {}
     for record in snapshot.records.values():
         weight = stands_for.get(record.ident, 0) if record.virtual else 1
         if weight and record.wait is not None:
             kind, site = record.wait.kind, sites[record.stack]
-            blank = {"kind": kind, "site": site, "threads": 0, "longest": 0, "estimated": False}
+            blank = WaitRow(kind=kind, site=site, threads=0, longest=0, estimated=False)
             row = rows.setdefault((kind, site), blank)
             row["threads"] += weight
             row["longest"] = max(row["longest"], _seconds(record, snapshot.taken_at) or 0)
@@ -90,8 +92,9 @@ def _sample(tasks: list[Task]) -> dict[Task, float]:
     return weights
 
 
-def _overview() -> dict[str, Any]:
-    places = sorted(pins.places.copy().values(), key=lambda place: -place.longest)
+def _overview() -> Overview:
+    pinning = [place for place in pins.places.copy().values() if place.pins]
+    pinning.sort(key=lambda place: -place.longest)
     return {
         "version": VERSION,
         "pid": os.getpid(),
@@ -100,16 +103,33 @@ def _overview() -> dict[str, Any]:
         "carriers": [_carrier(carrier) for carrier in runtime.carriers()],
         "pins": [
             {
-                "count": place.count,
+                "count": place.pins,
                 "longest": round(place.longest, 3),
                 "stack": _frames(place.stack),
             }
-            for place in places[:_ROWS]
+            for place in pinning[:_ROWS]
         ],
+        "c_calls": sorted(_c_calls(), key=lambda row: -row["seconds"])[:_ROWS],
     }
 
 
-def _carrier(carrier: Carrier) -> dict[str, Any]:
+def _c_calls() -> list[CallRow]:
+    """The time in long C calls by call site. Those handed off count when they have returned."""
+
+    def row(site: pins.Site, count: int, total: pins.Place | shadows.Total) -> CallRow:
+        return {
+            "site": _frames([site])[0],
+            "count": count,
+            "seconds": round(total.seconds, 3),
+            "longest": round(total.longest, 3),
+            "stalled": isinstance(total, pins.Place),
+        }
+
+    stalls = [row(site, place.stalls, place) for site, place in pins.places.copy().items()]
+    return stalls + [row(site, total.count, total) for site, total in shadows.totals.copy().items()]
+
+
+def _carrier(carrier: Carrier) -> CarrierRow:
     task = carrier.task
     idle = task is carrier.idle_task
     return {
@@ -126,7 +146,7 @@ def _carrier(carrier: Carrier) -> dict[str, Any]:
     }
 
 
-def _frames(stack: Stack | list[tuple[str, int, str]]) -> list[dict[str, Any]]:
+def _frames(stack: Stack | list[tuple[str, int, str]]) -> list[FrameRow]:
     return [{"file": file, "line": line, "function": function} for file, line, function in stack]
 
 
@@ -135,7 +155,7 @@ def _seconds(record: Record, now: float) -> float | None:
     return None if since is None else round(now - since, 3)
 
 
-def _thread(record: Record, now: float) -> dict[str, Any]:
+def _thread(record: Record, now: float) -> dict[str, object]:
     wait, scope = record.wait, record.scope
     return {
         "id": record.ident,

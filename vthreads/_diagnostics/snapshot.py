@@ -6,11 +6,11 @@ GIL another thread's frames are safe to read only while it is held still, which 
 
 from collections.abc import Iterable
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from vthreads._concurrent.scope import Child
 from vthreads._config import PACKAGE, gil_enabled
-from vthreads._core import Task, carrier_of, number_of, parked_frame, runtime
+from vthreads._core import Task, carrier_of, known_hosts, number_of, parked_frame, runtime, shadows
 from vthreads._core import name_of as own_name_of
 from vthreads._cpython import interpreter
 from vthreads._diagnostics import stacks, waits
@@ -58,6 +58,7 @@ class Snapshot:
         self._caller = caller
         self._scopes: dict[int, tuple[object, Scope]] = {}
         self._read_platform_threads()
+        self._read_calls_into_c()
         for _ in range(_ATTEMPTS):
             self._read_mounted()
             tasks = self._read_unmounted(tasks)
@@ -95,7 +96,9 @@ class Snapshot:
                     ident = os_ident if task is None else task.ident
                     self._add_platform(ident, known.get(ident), task, frame)
 
-    def _add_platform(self, ident: int, thread: Any, task: Task | None, frame: FrameType) -> None:
+    def _add_platform(
+        self, ident: int, thread: object, task: Task | None, frame: FrameType
+    ) -> None:
         wait = waits.platform_wait_of(task, frame)
         name = name_of(thread, ident)
         if _is_the_runtimes(frame) and thread is None:
@@ -105,6 +108,16 @@ class Snapshot:
         daemon = thread is None or vars(thread).get("_daemonic") is not False
         state, stack = _state(None, wait), self.table.read(frame)
         self.records[ident] = Record(ident, name, False, daemon, state, None, None, stack, wait)
+
+    def _read_calls_into_c(self) -> None:
+        """Such a thread's whole stack, with any callback, is that of its shadow."""
+        calls = shadows.calls_in_progress()
+        if calls:
+            hosts = known_hosts()
+            for os_ident, task, frame in stacks.running():
+                if task in calls and task.virtual and hosts.get(os_ident) is calls[task]:
+                    in_c = Wait("C call", "a C call", None, calls[task].since, False)
+                    self._add(task, self.table.read(frame), in_c)
 
     def _read_mounted(self) -> None:
         running = stacks.running()
@@ -142,10 +155,10 @@ class Snapshot:
                 else:
                     self._add(task, self.table.read(frame))
 
-    def _add(self, task: Task, stack: int) -> None:
+    def _add(self, task: Task, stack: int, otherwise: Wait | None = None) -> None:
         if not self.table.stacks[stack]:
             stack = self.table.target(task)
-        wait = None if task is self._caller else waits.wait_of(task)
+        wait = None if task is self._caller else waits.wait_of(task) or otherwise
         thread, carrier, ident = task.thread, carrier_of(task), task.ident
         if thread is not None:  # or it has ended
             self.records[ident] = Record(

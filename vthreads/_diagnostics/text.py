@@ -5,16 +5,16 @@ import itertools
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 from vthreads._core import number_of
+from vthreads._diagnostics.schema import Overview
 from vthreads._diagnostics.snapshot import Record, Snapshot
 from vthreads._diagnostics.stacks import Frame, Stack
 
 _LISTED = 5  # threads of a group
 _CYCLES = 5
 _CYCLE_THREADS = 10
-_PINS = 5
+_PINS = _C_CALLS = 5
 _LONGEST_TEXT = 300
 
 
@@ -39,9 +39,13 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def render(snapshot: Snapshot, overview: dict[str, Any]) -> str:
+def fate_of(stalled: bool) -> str:
+    return "stalled" if stalled else "handed off"
+
+
+def render(snapshot: Snapshot, overview: Overview) -> str:
     page = _Page(snapshot, overview)
-    sections = (*page.deadlocks(), page.heading(), *page.groups(), *page.pins())
+    sections = (*page.deadlocks(), page.heading(), *page.groups(), *page.pins(), *page.c_calls())
     return "\n\n".join("\n".join(lines) for lines in sections) + "\n"
 
 
@@ -54,7 +58,7 @@ def _stack_lines(stack: Stack) -> Iterator[str]:
 
 
 class _Page:
-    def __init__(self, snapshot: Snapshot, overview: dict[str, Any]) -> None:
+    def __init__(self, snapshot: Snapshot, overview: Overview) -> None:
         self._snapshot, self._overview = snapshot, overview
         self._records = snapshot.records
         self._mounted = {c["thread"]: c for c in overview["carriers"] if c["thread"] is not None}
@@ -124,6 +128,16 @@ class _Page:
                 *_stack_lines(tuple(Frame(**frame) for frame in pin["stack"][-3:])),
             ]
 
+    def c_calls(self) -> Iterator[list[str]]:
+        lines = ["Time in long C calls:"]
+        for row in self._overview.get("c_calls", [])[:_C_CALLS]:
+            calls, fate = counted(row["count"], "call"), fate_of(row["stalled"])
+            total, longest = duration(row["seconds"]), duration(row["longest"])
+            lines.append(f"  {total} in {calls}, {fate}, the longest {longest}:")
+            lines += _stack_lines((Frame(**row["site"]),))
+        if lines[1:]:
+            yield lines
+
     def _rank(self, record: Record) -> tuple[bool, float]:
         since = record.wait and record.wait.since
         return record.ident not in self._notable, since or self._snapshot.taken_at
@@ -142,7 +156,9 @@ class _Page:
         if wait is not None:
             lasted = "" if wait.since is None else duration(self._snapshot.taken_at - wait.since)
             if wait.holder is None:
-                what = "in " if wait.kind in ("sleep", "park", "blocking call") else "for "
+                what = (
+                    "in " if wait.kind in ("sleep", "park", "blocking call", "C call") else "for "
+                )
                 what += printable(wait.on)
             elif wait.kind == "join":
                 what = f"to join {self._who(wait.holder)}"
@@ -153,7 +169,7 @@ class _Page:
             line += " ".join(filter(None, (" has waited" if lasted else " waits", lasted, what)))
         elif carrier is not None:
             verb = "pinned its carrier" if carrier["state"] == "pinned" else "run"
-            line += f" has {verb} for {duration(carrier['seconds'])}"
+            line += f" has {verb} for {duration(carrier['seconds'] or 0)}"
         yield line
         if record.scope is not None:
             yield f"   in scope {printable(record.scope.name)}"

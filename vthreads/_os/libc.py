@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable, Iterator
 
 _PATH_MAX = 4096
-_CHUNK = 1 << 16
+_CHUNK = 1 << 13  # files in `/proc` give about a page at a time
 _READ_ONLY = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK
 
 _libc = ctypes.PyDLL(None)
@@ -19,6 +19,7 @@ _realpath.restype = ctypes.c_char_p
 _pread.restype = ctypes.c_ssize_t
 _pread.argtypes = (ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_long)
 
+_Chunk = ctypes.c_char * _CHUNK
 ReadAt = Callable[[int, int], bytes]
 
 
@@ -48,6 +49,15 @@ def read_file(path: str) -> bytes:
         while chunk := read_at(len(content), _CHUNK):
             content += chunk
     return bytes(content)
+
+
+def read_start(path: str) -> bytes:
+    """A text file's first few kilobytes, or nothing if it cannot be read."""
+    buffer = _Chunk()
+    if (fd := _open(path.encode(), _READ_ONLY)) >= 0:
+        _pread(fd, buffer, _CHUNK - 1, 0)
+        _close(fd)
+    return buffer.value
 
 
 def real_path(path: str) -> str:

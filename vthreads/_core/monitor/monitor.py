@@ -1,7 +1,8 @@
 """The monitor: an OS thread that watches the carriers, and sleeps when they all do.
 
 It arms the tripwire of a carrier whose task has overrun its slice. A tripwire that stays silent
-means that no Python code is running there: the carrier is pinned.
+means that no Python code is running there: the carrier is pinned, and new threads should go
+elsewhere. What is counted and logged of that is decided in `stalls.py`, which needs more proof.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ from collections.abc import Callable, Sequence
 from vthreads._config import gil_enabled
 from vthreads._core import notices
 from vthreads._core.monitor import collector
-from vthreads._core.monitor.pins import Pin
+from vthreads._core.monitor.stalls import Interval, StallWatch, Stopwatch
 from vthreads._core.monitor.standby import standby
 from vthreads._core.scheduler.carrier import Carrier, PoolState
 from vthreads._core.scheduler.pool import Pool
@@ -20,8 +21,7 @@ from vthreads._os.unpatched import monotonic
 
 _TICK = 0.01
 _SHORTEST_TICK = 0.0005
-# These count how often a thread is seen at one instruction, a tick or so apart.
-_PINNED_AFTER, _WORTH_REPORTING = 2, 8
+_PINNED_AFTER = 2  # A thread must be seen at one instruction so often, a tick or so apart.
 _ALONE = 0.05  # A task that keeps nobody waiting is checked only for pins, and less often.
 # Without the GIL a tripwire stops every core, which may then take milliseconds to get going. So
 # tasks that only compute take longer turns, and those end together on every carrier.
@@ -55,45 +55,62 @@ class _Overrun:
         self.looks = self.sightings = 0
         self.looked_at = 0.0
         self.place: object = None
-        self.pin: Pin | None = None
 
 
 class Monitor:
     def __init__(self, pools: Callable[[], Sequence[Pool]]) -> None:
         self._pools = pools
         self._overruns: dict[Carrier, _Overrun] = {}
+        self._watches: dict[Carrier, StallWatch] = {}
 
     def run(self) -> None:
         sections.stay_inside()
+        stopwatch = Stopwatch()
         standby.signal.wait()
-        notices.keep_running("monitor", self._watch)
+        notices.keep_running("monitor", lambda: self._watch(stopwatch))
 
-    def _watch(self) -> None:
+    def _watch(self, stopwatch: Stopwatch) -> None:
+        pause = 0.0
         while True:
-            pause = _TICK
             now = monotonic()
+            pause = min(_TICK, self._look_for_stalls(stopwatch.lap(now, pause)))
             for pool in self._pools():
                 for carrier in pool.carriers:
                     if carrier.tripwire is not None:
-                        pause = min(pause, self._look_at(pool, carrier, carrier.tripwire, now))
+                        pause = min(pause, self._look_at(carrier, carrier.tripwire, now))
                 pool.rebalance()
             collector.tick(now)
             asleep = standby.fall_asleep(self._all_dozing)
-            standby.signal.wait(None if asleep else max(pause, _SHORTEST_TICK))
+            pause = 0 if asleep else max(pause, _SHORTEST_TICK)
+            standby.signal.wait(pause or None)
+
+    def _look_for_stalls(self, interval: Interval) -> float:
+        """Return how soon to look again."""
+        earlier = self._watches
+        self._watches = {
+            carrier: earlier.get(carrier) or StallWatch(pool, carrier, carrier.tripwire)
+            for pool in self._pools()
+            for carrier in pool.carriers
+            if carrier.tripwire is not None
+        }
+        for retired in earlier.keys() - self._watches.keys():
+            earlier[retired].finish()
+        return min((watch.look(interval) for watch in self._watches.values()), default=_TICK)
 
     def _all_dozing(self) -> bool:
-        return not self._overruns and all(
+        following = any(watch.is_following for watch in self._watches.values())
+        return not (self._overruns or following) and all(
             carrier.state is DOZING for pool in self._pools() for carrier in pool.carriers
         )
 
-    def _look_at(self, pool: Pool, carrier: Carrier, tripwire: Tripwire, now: float) -> float:
+    def _look_at(self, carrier: Carrier, tripwire: Tripwire, now: float) -> float:
         """Return how soon to look again."""
         time_slice = carrier.pool.settings.time_slice or _TICK
         progress = max(carrier.mounted_at, carrier.answered_at)
         idle = carrier.task is carrier.idle_task or carrier.state is HALTED
         overrun = self._overruns.get(carrier)
         if overrun is not None and (idle or progress != overrun.progress):
-            self._settle(carrier, tripwire, now)
+            self._settle(carrier, tripwire)
             overrun = None
         if idle:
             return time_slice
@@ -104,30 +121,25 @@ class Monitor:
             overrun = self._overruns[carrier] = _Overrun(progress)
         overrun.looks += 1
         if overrun.looks > 1 and now - overrun.looked_at >= _TICK / 2:
-            self._check_for_pin(pool, carrier, tripwire, now)
+            self._check_for_pin(carrier, tripwire, now)
         tripwire.arm(overrun.looks)
         return time_slice if overrun.looks < 3 else _TICK
 
-    def _check_for_pin(self, pool: Pool, carrier: Carrier, tripwire: Tripwire, now: float) -> None:
+    def _check_for_pin(self, carrier: Carrier, tripwire: Tripwire, now: float) -> None:
         overrun = self._overruns[carrier]
         # Count sightings, not time: a collection or a busy machine can stop every thread at once.
         place = tripwire.call_in_progress()
         overrun.sightings = overrun.sightings + 1 if place and place == overrun.place else 1
         overrun.place, overrun.looked_at = place, now
-        if overrun.pin is None and overrun.sightings >= _PINNED_AFTER:
-            overrun.pin = Pin(pool, carrier, tripwire.stack(40), overrun.progress)
+        if overrun.sightings >= _PINNED_AFTER:
             carrier.pinned = True
-        elif overrun.pin is not None and overrun.sightings >= _WORTH_REPORTING:
-            overrun.pin.lasts(now)
 
-    def _settle(self, carrier: Carrier, tripwire: Tripwire, now: float) -> None:
-        pin = self._overruns.pop(carrier).pin
-        tripwire.disarm()
+    def _settle(self, carrier: Carrier, tripwire: Tripwire) -> None:
+        del self._overruns[carrier]
+        if not (carrier in self._watches and self._watches[carrier].is_following):
+            tripwire.disarm()
         carrier.pinned = False
-        if pin is not None:
-            pin.ends(now)
 
     def report_open_pins(self) -> None:
-        for overrun in list(self._overruns.values()):
-            if overrun.pin is not None:
-                overrun.pin.ends(monotonic())
+        for watch in list(self._watches.values()):
+            watch.report_if_open()

@@ -1,4 +1,7 @@
-"""Pins: a carrier stuck in a call that vthreads does not know. Each place is reported once."""
+"""The record of calls that held up a carrier. One of 5 ms is a stall, and one of 0.1 s also a pin.
+
+Stalls are counted and totalled by place. Each place that pins is logged once.
+"""
 
 from types import CodeType
 
@@ -8,32 +11,44 @@ from vthreads._core.scheduler.carrier import Carrier
 from vthreads._core.scheduler.pool import Pool
 from vthreads._core.task import name_of
 
+SHORTEST_STALL, _SHORTEST_PIN = 0.005, 0.1
 _OWN_CARRIERS = 128  # After a pin, so many threads with that target get carriers of their own.
 _REPORT_UNFINISHED = 2.5
 _MOST_PLACES = 1000
 
+Site = tuple[str, int, str]  # The file, line and function.
+
+_RELEASED_GIL = (
+    "in a call that vthreads cannot park. Threads that had started on that carrier had to wait.",
+    "Wrap the call with vthreads.offload(), or keep this thread on an OS thread with"
+    " patch_all(platform_threads=[...]).",
+)
+_KEPT_GIL = (
+    "in a call that kept the GIL. Every other thread had to wait, as it would on OS threads.",
+    "Split the work into smaller calls, or move it to another process.",
+)
+
 
 class Place:
-    """Where pins happen, and how bad they have been. The monitor writes; any thread reads."""
+    """Where stalls happen, and how bad they have been. The monitor writes; any thread reads."""
 
-    def __init__(self, stack: list[tuple[str, int, str]]) -> None:
-        self.stack = stack  # Each has a file, line and function, outermost first.
-        self.count = 0
-        self.longest = 0.0
+    def __init__(self, stack: list[Site]) -> None:
+        self.stack = stack  # This is outermost first.
+        self.stalls = self.pins = 0
+        self.seconds = self.longest = 0.0
 
 
-places: dict[tuple[str, int, str], Place] = {}
+places: dict[Site, Place] = {}
 lifecycle.reset_in_child.add(lifecycle.Stage.RUNTIME, places.clear)
 
 
-class Pin:
-    """One pin, followed by the monitor from its detection to its end."""
+class Stall:
+    """One stall, from when it is long enough to count until its end."""
 
     def __init__(
-        self, pool: Pool, carrier: Carrier, frames: list[tuple[CodeType, int]], began: float
+        self, pool: Pool, carrier: Carrier, frames: list[tuple[CodeType, int]], keeps_gil: bool
     ) -> None:
-        self._pool, self._carrier = pool, carrier
-        self._began = began
+        self._pool, self._carrier, self._keeps_gil = pool, carrier, keeps_gil
         self._target = carrier.task.kind_of_work()
         self._thread = name_of(carrier.task.thread)
         self._stack = [
@@ -41,33 +56,34 @@ class Pin:
             for code, line in reversed(frames)
             if not code.co_filename.startswith(PACKAGE)
         ] or [("<built-in>", 0, getattr(self._target, "co_name", str(self._target)))]
-        self._place: Place | None = None
+        self._seconds = 0.0
+        self.is_pin = False
+        self._place = Place(self._stack)
+        if len(places) < _MOST_PLACES or self._stack[-1] in places:
+            self._place = places.setdefault(self._stack[-1], self._place)
+        self._place.stalls += 1
+        pool.count("stalls")
 
-    def lasts(self, now: float) -> None:
-        """Call this at each look, once the pin is long enough to count."""
-        duration = now - self._began
-        if self._place is None:
+    def has_lasted(self, seconds: float) -> None:
+        self._place.seconds += seconds - self._seconds
+        self._place.longest = max(self._place.longest, seconds)
+        self._seconds = seconds
+        if seconds >= _SHORTEST_PIN and not self.is_pin:
+            self.is_pin = True
+            self._place.pins += 1
+            if not self._keeps_gil:  # Otherwise a carrier of its own would help nobody.
+                self._pool.pinning_targets[self._target] = _OWN_CARRIERS
             self._pool.count("pins")
-            self._pool.pinning_targets[self._target] = _OWN_CARRIERS
-            self._place = Place(self._stack)
-            if len(places) < _MOST_PLACES or self._stack[-1] in places:
-                self._place = places.setdefault(self._stack[-1], self._place)
-            self._place.count += 1
-        self._place.longest = max(self._place.longest, duration)
-        if duration >= _REPORT_UNFINISHED:
-            self._report(f"has pinned {self._carrier.name} for {duration:.2f} s so far")
+        if seconds >= _REPORT_UNFINISHED and not self._keeps_gil:
+            self._report(f"has pinned {self._carrier.name} for {seconds:.2f} s so far")
 
-    def ends(self, now: float) -> None:
-        if self._place is not None:
-            self._place.longest = max(self._place.longest, now - self._began)
-            self._report(f"pinned {self._carrier.name} for {now - self._began:.2f} s")
+    def ends(self) -> None:
+        # Loading a large library takes long, happens once, and has no cure.
+        if self.is_pin and not self._stack[-1][0].startswith("<frozen importlib"):
+            self._report(f"pinned {self._carrier.name} for {self._seconds:.2f} s")
 
     def _report(self, event: str) -> None:
+        harm, cure = _KEPT_GIL if self._keeps_gil else _RELEASED_GIL
         lines = [f'  File "{file}", line {line}, in {name}' for file, line, name in self._stack]
-        notices.once(
-            self._stack[-1],
-            f"Virtual thread {self._thread!r} {event}, in a call that vthreads cannot park."
-            " Threads that had started on that carrier had to wait.\n" + "\n".join(lines) + "\n"
-            "Wrap the call with vthreads.offload(), or keep this thread on an OS thread with"
-            " patch_all(platform_threads=[...]).",
-        )
+        heading = f"Virtual thread {self._thread!r} {event}, {harm}"
+        notices.once(self._stack[-1], "\n".join([heading, *lines, cure]))
