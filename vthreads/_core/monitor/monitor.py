@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from vthreads._config import gil_enabled
 from vthreads._core import notices
-from vthreads._core.monitor import collector
+from vthreads._core.monitor import collector, forcing
 from vthreads._core.monitor.stalls import Interval, StallWatch, Stopwatch
 from vthreads._core.monitor.standby import standby
 from vthreads._core.scheduler.carrier import Carrier, PoolState
@@ -22,6 +22,7 @@ from vthreads._os.unpatched import monotonic
 _TICK = 0.01
 _SHORTEST_TICK = 0.0005
 _PINNED_AFTER = 2  # A thread must be seen at one instruction so often, a tick or so apart.
+_WHOLE_STACK = 12  # So many tries wire every caller, among which a forced interrupt seeks a loop.
 _ALONE = 0.05  # A task that keeps nobody waiting is checked only for pins, and less often.
 # Without the GIL a tripwire stops every core, which may then take milliseconds to get going. So
 # tasks that only compute take longer turns, and those end together on every carrier.
@@ -114,7 +115,8 @@ class Monitor:
             overrun = None
         if idle:
             return time_slice
-        due = _due(carrier, progress, now)
+        forced_at = forcing.due_at(carrier.task)
+        due = min(_due(carrier, progress, now), forced_at)
         if now < due:
             return min(due - now, time_slice)
         if overrun is None:
@@ -122,7 +124,7 @@ class Monitor:
         overrun.looks += 1
         if overrun.looks > 1 and now - overrun.looked_at >= _TICK / 2:
             self._check_for_pin(carrier, tripwire, now)
-        tripwire.arm(overrun.looks)
+        tripwire.arm(overrun.looks + (_WHOLE_STACK if forced_at <= now else 0))
         return time_slice if overrun.looks < 3 else _TICK
 
     def _check_for_pin(self, carrier: Carrier, tripwire: Tripwire, now: float) -> None:
