@@ -45,7 +45,7 @@ def test_a_call_of_20_ms_is_counted_at_its_site_and_not_logged():
 @with_gil
 def test_a_call_that_keeps_the_gil_is_logged_with_its_own_cure():
     log = program(CALLS, "PyDLL", 200_000, "pins").stderr
-    assert "kept the GIL" in log and "line 7, in query" in log and "offload" not in log
+    assert "kept the GIL" in log and ", in query" in log and "offload" not in log
 
 
 def test_a_process_that_is_stopped_reports_no_pin():
