@@ -94,6 +94,13 @@ typedef struct {
     PyObject_HEAD vectorcallfunc vectorcall;
 } Every;
 
+static PyObject *describe(PyObject *self);
+
+/* It knows its own objects by one of their slots. */
+static PyObject *is_mine(PyObject *self, PyObject *object) {
+    return PyBool_FromLong(Py_TYPE(object)->tp_str == describe);
+}
+
 static PyObject *unary(PyObject *self) {
     return note(self, NULL);
 }
@@ -153,6 +160,10 @@ static PyObject *iterate(PyObject *self) {
     return NOTE, Py_NewRef(self);
 }
 
+static PyObject *describe(PyObject *self) {
+    return PyUnicode_FromString("");
+}
+
 /* Being constant, these tables lie in memory that cannot be written. */
 static const PyMethodDef every_methods[] = {{"method", note, METH_NOARGS},
                                             {"class_method", note, METH_NOARGS | METH_CLASS},
@@ -174,6 +185,7 @@ static PyTypeObject EveryType = {
     .tp_init = assign,
     .tp_dealloc = dealloc,
     .tp_repr = text,
+    .tp_str = describe,
     .tp_hash = size,
     .tp_richcompare = compare,
     .tp_iter = iterate,
@@ -202,6 +214,7 @@ static PyObject *make_class(PyObject *self, PyObject *nothing) {
 
 static PyMethodDef methods[] = {{"thread", note, METH_NOARGS},
                                 {"last", last, METH_NOARGS},
+                                {"is_mine", is_mine, METH_O},
                                 {"swap", swap, METH_O},
                                 {"counts", counts, METH_NOARGS},
                                 {"wait", (PyCFunction)wait_, METH_FASTCALL | METH_KEYWORDS},

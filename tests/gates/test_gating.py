@@ -75,6 +75,11 @@ def test_a_library_still_finds_its_own_functions_in_its_slots(probe, alone, virt
     assert outcome == ([(1, 1), (1, 0), (0, 1), (1, 1)], 1)
 
 
+def test_a_slot_that_other_functions_compare_is_left_ungated(probe, alone):
+    assert alone(lambda: probe.is_mine(probe.Every())).result(PATIENCE)
+    assert not probe.is_mine("")
+
+
 def test_a_library_that_keeps_the_gil_and_no_state_is_not_gated(plain, alone):
     inside, outside = alone(lambda: (plain.call(get_ident), get_ident())).result(PATIENCE)
     assert inside == outside
@@ -104,11 +109,13 @@ def test_the_audit_lists_a_pointer_that_has_lost_its_gate(run):
         vthreads.patch_all()
         import probe
 
-        assert not audit.ungated()
+        before = audit.ungated()
+        assert {each.field for each in before} == {"tp_str", "d_wrapped"}
+        assert all("compares" in each.reason for each in before)
         definition = ctypes.c_size_t.from_address(id(probe.swap) + object.__basicsize__).value
         entry = ctypes.c_size_t.from_address(definition + 8)
         entry.value = gates.compiled_if_loaded().behind_gate(entry.value)
-        (found,) = audit.ungated()
+        (found,) = set(audit.ungated()) - set(before)
         assert found.holder.endswith(".swap") and found[2:] == ("ml_meth", audit.UNEXPLAINED)
 
     run(body)
@@ -140,8 +147,9 @@ def test_a_library_imported_before_the_patch_is_gated(run, frozen):
             assert len(seen) == 1 and get_ident() not in seen
 
         vthreads.spawn(work).result()
+        gc.unfreeze()
         assert by_function[probe.swap] == by_function[late] == "found"
-        assert not audit.ungated()
+        assert audit.UNEXPLAINED not in {each.reason for each in audit.ungated()}
 
     run(body, frozen)
 

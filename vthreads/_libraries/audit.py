@@ -16,6 +16,7 @@ UNEXPLAINED = "no reason is known, so this is a fault in vthreads"
 _MEMORY = "any thread may do this for the collector, and libraries compare these slots"
 _CYTHON = "Cython's modules share this class, so its instances are gated by their own code"
 _DATA = "it only frees an array or a number, and its gate would double the cost of a sum"
+_COMPARED = "the library compares this function's address, which a gate would change"
 _FULL = "all gates are in use"
 _MEMORY_SLOTS = ("tp_traverse", "tp_clear", "tp_alloc", "tp_free", "tp_is_gc")
 _MOST_GATES = 65535
@@ -76,6 +77,8 @@ def _name_of(holder: object) -> str:
 def _reason(pointer: Pointer) -> str:
     if pointer.field in _MEMORY_SLOTS:
         return _MEMORY
+    if pointer.address in gates.compared:
+        return _COMPARED
     owner = _class_of(pointer.holder)
     if pointer.field == "tp_dealloc" and pointers.is_numeric_buffer(owner):
         return _DATA

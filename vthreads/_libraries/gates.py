@@ -19,7 +19,7 @@ from typing import NamedTuple
 from vthreads import _config, _native
 from vthreads._core import atomic, shadows
 from vthreads._cpython import patching, pointers
-from vthreads._libraries import away_from_home, unprotected
+from vthreads._libraries import away_from_home, comparisons, unprotected
 from vthreads._os import elf, loaded, unpatched, verdicts
 from vthreads._os.loaded import Library
 from vthreads._os.verdicts import Kind
@@ -29,6 +29,7 @@ _OTHER_KINDS = (Kind.INTERPRETER, Kind.SYSTEM, Kind.ADAPTED)
 _LARGEST_SEARCH = 64 << 20  # A library's pointers to CPython lie early in its data.
 
 gated: dict[Library, Kind] = {}
+compared: set[int] = set()  # See `comparisons.py`.
 
 _mutex = unpatched.Mutex()  # It guards `_outcome` and `_recorders`.
 _outcome: ModuleType | str | None = None  # The compiled part, or why it is off.
@@ -133,9 +134,21 @@ def _enrol(name: str, path: str) -> ModuleType | None:
         if compiled and library not in gated:
             gated[library] = kind = max(verdict.kind, verdicts.of(library).kind)
             hook(compiled, library)
-            for span in library.code:
-                compiled.add_code(span.start, span.stop, _LOANS[kind])
+            _add_code(compiled, library, _LOANS[kind])
     return compiled
+
+
+def _add_code(compiled: ModuleType, library: Library, loan: int) -> None:
+    found = comparisons.compared_in(library)
+    compared.update(found)
+    for span in library.code:
+        start = span.start
+        for address in sorted(filter(span.__contains__, found)):
+            compiled.add_code(start, address, loan, False)
+            if found[address]:
+                compiled.add_code(address, address + 1, loan, True)
+            start = address + 1
+        compiled.add_code(start, span.stop, loan, False)
 
 
 def _is_standard(path: str) -> bool:

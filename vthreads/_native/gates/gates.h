@@ -179,11 +179,11 @@ typedef struct {
 
 /* sites.c */
 extern int site_count;
-bool add_code(uintptr_t start, uintptr_t end, Loan loan);
+bool add_code(uintptr_t start, uintptr_t end, Loan loan, bool needs_opening);
 Loan loan_at(const void *function);
 void *behind_gate(void *pointer);
 void store_pointer(void **where, void *value, bool stays_writable);
-void gate_pointer(void **where, Signature signature, size_t slot, Loan loan);
+void gate_pointer(void *pointer, Signature signature, size_t slot, Loan loan);
 void close_gates(void);
 void *invoke(const Site *site, void **arguments);
 void *enter_gate(void *first, void *second, void *third, void *fourth, void *fifth, int index);

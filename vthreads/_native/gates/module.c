@@ -82,10 +82,10 @@ static PyObject *counts(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing
 
 static PyObject *py_add_code(PyObject *Py_UNUSED(module), PyObject *args) {
     unsigned long start, end;
-    int loan;
-    if (!PyArg_ParseTuple(args, "kki", &start, &end, &loan))
+    int loan, needs_opening;
+    if (!PyArg_ParseTuple(args, "kkip", &start, &end, &loan, &needs_opening))
         return NULL;
-    return add_code(start, end, loan) ? Py_NewRef(Py_None) : PyErr_NoMemory();
+    return add_code(start, end, loan, needs_opening) ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }
 
 static PyObject *py_hook_imports(PyObject *Py_UNUSED(module), PyObject *args) {

@@ -57,16 +57,9 @@ static Signature signature_of(size_t slot) {
     }
 }
 
-/* In the next three, `loan` overrides that of the library that the pointer leads into. */
-
-static void gate_entry(void *where, Signature signature, size_t slot, Loan loan) {
-    if (where)
-        gate_pointer(where, signature, slot, loan ? loan : loan_at(*(void **)where));
-}
-
 static void gate_slot(void **where, size_t slot, Loan loan) {
     Signature signature = signature_of(slot);
-    gate_entry(where, signature, signature >= OPERATOR ? slot : 0, loan);
+    gate_pointer(where, signature, signature >= OPERATOR ? slot : 0, loan);
 }
 
 static void gate_method(PyMethodDef *method, Loan loan) {
@@ -75,7 +68,7 @@ static void gate_method(PyMethodDef *method, Loan loan) {
                           : flags & METH_METHOD    ? VECTOR_METHOD
                           : flags & METH_KEYWORDS  ? VECTOR_KEYWORDS
                                                    : VECTOR;
-    gate_entry(&method->ml_meth, signature, 0, loan);
+    gate_pointer(&method->ml_meth, signature, 0, loan);
 }
 
 /* Cython's modules share their classes of functions and generators, and the code of those classes
@@ -137,7 +130,7 @@ static void gate_type(PyTypeObject *type) {
 }
 
 void gate_calls(PyTypeObject *type, Loan loan) {
-    gate_entry(&type->tp_call, PLAIN, 0, loan);
+    gate_pointer(&type->tp_call, PLAIN, 0, loan);
     type->tp_flags &= ~Py_TPFLAGS_HAVE_VECTORCALL;
 }
 
@@ -155,8 +148,8 @@ void gate_object(PyObject *object) {
                Py_IS_TYPE(object, &PyClassMethodDescr_Type)) {
         gate_method(((PyMethodDescrObject *)object)->d_method, LOAN_NONE);
     } else if (Py_IS_TYPE(object, &PyGetSetDescr_Type)) {
-        gate_entry(&((PyGetSetDescrObject *)object)->d_getset->get, PLAIN, 0, LOAN_NONE);
-        gate_entry(&((PyGetSetDescrObject *)object)->d_getset->set, PLAIN, 0, LOAN_NONE);
+        gate_pointer(&((PyGetSetDescrObject *)object)->d_getset->get, PLAIN, 0, LOAN_NONE);
+        gate_pointer(&((PyGetSetDescrObject *)object)->d_getset->set, PLAIN, 0, LOAN_NONE);
     } else if (Py_IS_TYPE(object, &PyWrapperDescr_Type)) {
         PyWrapperDescrObject *wrapper = (PyWrapperDescrObject *)object;
         size_t slot = wrapper->d_base->offset;

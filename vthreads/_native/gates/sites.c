@@ -12,6 +12,7 @@ enum { INDEX_BITS = 17, PAGE = 4096 };
 typedef struct {
     uintptr_t start, end;
     Loan loan;
+    bool needs_opening; /* its function looks for itself, so only a gate that opens will do */
 } Code;
 
 static Site sites[GATE_COUNT];
@@ -33,20 +34,24 @@ static size_t ranges_up_to(uintptr_t address) {
 }
 
 /* From now on, pointers into this range are gated when they are met. */
-bool add_code(uintptr_t start, uintptr_t end, Loan loan) {
+bool add_code(uintptr_t start, uintptr_t end, Loan loan, bool needs_opening) {
     Code *longer = realloc(code, (code_count + 1) * sizeof *code);
     if (!longer)
         return false;
     code = longer;
     size_t at = ranges_up_to(start);
     memmove(&code[at + 1], &code[at], (code_count++ - at) * sizeof *code);
-    code[at] = (Code){start, end, loan};
+    code[at] = (Code){start, end, loan, needs_opening};
     return true;
 }
 
-Loan loan_at(const void *function) {
+static Code code_at(const void *function) {
     size_t count = ranges_up_to((uintptr_t)function);
-    return count && (uintptr_t)function < code[count - 1].end ? code[count - 1].loan : LOAN_NONE;
+    return count && (uintptr_t)function < code[count - 1].end ? code[count - 1] : (Code){0};
+}
+
+Loan loan_at(const void *function) {
+    return code_at(function).loan;
 }
 
 void *behind_gate(void *pointer) {
@@ -71,8 +76,13 @@ void store_pointer(void **where, void *value, bool stays_writable) {
         mprotect(page, PAGE, PROT_READ);
 }
 
-void gate_pointer(void **where, Signature signature, size_t slot, Loan loan) {
-    if (loan == LOAN_NONE || !*where || behind_gate(*where) != *where)
+/* `loan`, if any, overrides that of the library which the pointer leads into. */
+void gate_pointer(void *pointer, Signature signature, size_t slot, Loan loan) {
+    void **where = pointer;
+    if (!where || !*where || behind_gate(*where) != *where)
+        return;
+    Code target = code_at(*where);
+    if (!(loan = loan ? loan : target.loan) || (target.needs_opening && !slot))
         return;
     Site wanted = {(Entry)*where, signature, loan, slot};
     size_t at = scatter((uintptr_t)*where, INDEX_BITS);

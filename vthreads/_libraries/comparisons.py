@@ -1,0 +1,47 @@
+"""Finds the functions whose addresses a library compares with something, by reading its code.
+
+`Py_TYPE(x)->tp_iternext == my_next` is one way of asking whether an object is the library's own,
+and a gate in that slot would change the answer. So such a function stays ungated. The exception is
+an operator or destructor that looks for itself, since its gate opens the slot for it.
+
+Only small libraries that were written by hand are searched, because the search would slow imports.
+What Cython, pybind11, PyO3 and NumPy compare is known to hold, or to cost only time.
+"""
+
+import ctypes
+import re
+import struct
+
+from vthreads._os import elf
+from vthreads._os.loaded import Library
+
+_LARGEST_SEARCH = 1 << 20
+_OWN_BODY = 512  # A comparison so few bytes after a function's entry is taken for its own.
+_MARKS_OF_CYTHON = {"PyTraceBack_Here", "PyFrame_New", "PyUnicode_InternFromString"}
+# On x86-64 this is `lea address(%rip), %register`, and soon afterwards a `cmp` of 64 bits.
+_COMPARISON = re.compile(
+    rb"\x8d(?<=[\x48\x4c]\x8d)[\x05\x0d\x15\x1d\x25\x2d\x35\x3d]"
+    rb"(?=(....).{0,12}?[\x48\x49\x4c\x4d][\x39\x3b])",
+    re.DOTALL,
+)
+_DISTANCE = struct.Struct("=i")
+
+
+def compared_in(library: Library) -> dict[int, bool]:
+    """Each such address, and whether it is compared only by the function itself."""
+    found: dict[int, bool] = {}
+    try:
+        if (
+            sum(map(len, library.code)) > _LARGEST_SEARCH
+            or library.read().imports >= _MARKS_OF_CYTHON
+        ):
+            return found
+    except elf.ElfError:
+        return found
+    for span in library.code:
+        for match in _COMPARISON.finditer(ctypes.string_at(span.start, len(span))):
+            after = span.start + match.end() + _DISTANCE.size
+            address = after + _DISTANCE.unpack(match[1])[0]
+            if address in library:
+                found[address] = found.get(address, True) and 0 < after - address < _OWN_BODY
+    return found
