@@ -42,7 +42,7 @@ def _wait(bare_wait: Callable[[float], T], unit: float, deadline: float | None) 
         except Empty:
             pass
         else:
-            if outcome != []:
+            if outcome not in ([], False):
                 return outcome
         if timeout == left:
             return None

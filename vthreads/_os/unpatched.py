@@ -85,7 +85,7 @@ class Mutex:
         rlock_release(self._lock)
 
 
-class Signal:
+class _QueueSignal:
     """One OS thread sleeps in `wait`; `send` ends that sleep, or else the next one.
 
     Two sends at once may end two sleeps. It is a queue and not a lock, because without the GIL a
@@ -111,3 +111,34 @@ class Signal:
     def send(self) -> None:
         if _queue_is_empty(self._queue):
             _queue_put(self._queue, None)
+
+
+class _LockSignal:
+    """The same, on a lock that is free while a send is pending.
+
+    Before Python 3.13, `SimpleQueue.get` sleeps for ever if its timeout runs out between two of its
+    inner waits, which a signal or a busy machine can bring about.
+    """
+
+    __slots__ = ("_lock", "bare_wait")
+
+    def __init__(self) -> None:
+        self._lock = allocate_lock()
+        lock_acquire(self._lock)
+        # This one gives False at its timeout.
+        self.bare_wait: Callable[[float], bool] = partial(lock_acquire, self._lock, True)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        return self.bare_wait(-1 if timeout is None else min(max(timeout, 0), 86400))
+
+    def send(self) -> None:
+        try:  # noqa: SIM105 (`suppress` would double the cost of a wake-up)
+            lock_release(self._lock)
+        except RuntimeError:
+            pass
+
+
+if TYPE_CHECKING or _sys.version_info >= (3, 13):
+    Signal = _QueueSignal
+else:
+    Signal = _LockSignal
