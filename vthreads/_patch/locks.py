@@ -6,11 +6,13 @@ from collections.abc import Callable
 
 from vthreads._cpython.patching import rebind, replace
 from vthreads._os import unpatched
+from vthreads._patch import fast_paths
 from vthreads._sync import adopted, condition, event
 from vthreads._sync.lock import Lock, RLock
 
 
 def install() -> None:
+    fast_paths.install()
     for name in ("acquire", "acquire_lock", "__enter__"):
         replace(unpatched.LockType, name, adopted.acquire)
     for name in ("release", "release_lock", "__exit__"):

@@ -1,0 +1,130 @@
+"""Which functions have a C fast path. They get it with the first thread, or from `patch_all`.
+
+Most keep a Python frame in front of the C (see `_cpython/fronts.py`). Those that the interpreter
+calls from C anyway are replaced outright, which saves a quarter of their time.
+"""
+
+import functools
+import queue
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from types import ModuleType
+from typing import TypeVar, cast
+
+from vthreads import _native
+from vthreads._concurrent import channel
+from vthreads._core import fast_paths, lifecycle
+from vthreads._cpython.fronts import copy_of, put_in_front
+from vthreads._cpython.threads import INHERITS_CONTEXT
+from vthreads._io.files import buffered
+from vthreads._io.net import socket_modes, transfer
+from vthreads._patch import queues
+from vthreads._sync import condition, waits
+from vthreads._sync.lock import BaseLock, Lock, ReentrantLock, RLock
+from vthreads._threads import launch, spawning
+from vthreads._threads.thread import Thread
+
+F = TypeVar("F", bound=Callable[..., object])
+
+_OBJECTS: dict[str, object] = {
+    "BaseLock": BaseLock,
+    "Channel": channel.Channel,
+    "Condition": threading.Condition,
+    "Guard": buffered.Guard,
+    "Lock": Lock,
+    "Queue": queue.Queue,
+    "RLock": RLock,
+    "ReentrantLock": ReentrantLock,
+    "Sender": channel._Sender,
+    "Thread": Thread,
+    "ENOUGH_LINES": buffered._ENOUGH_LINES,
+    "SENT": channel._SENT,
+    "STARTED_EVENT": launch.STARTED,
+    "append": deque.append,
+    "deque": deque,
+    "fileno": socket_modes.fileno,
+    "popleft": deque.popleft,
+    "queue_get": queue.Queue._get,
+    "queue_put": queue.Queue._put,
+    "queue_size": queue.Queue._qsize,
+    "run_thread": launch._run,
+    "run_with": spawning._run_with if INHERITS_CONTEXT else None,
+    "send_rest": transfer.send_rest,
+    "take_early_interrupt": launch.take_early_interrupt,
+    "threading": threading,
+    "timeout_in_c": socket_modes.timeout_in_c,
+    "withdraw": condition.withdraw,
+}
+_FRONTS: dict[Callable[..., object], str] = {
+    BaseLock.acquire: "acquire",
+    BaseLock.release: "release",
+    ReentrantLock.acquire: "acquire",
+    ReentrantLock.release: "release",
+    channel.Channel.receive: "channel_receive",
+    channel.Channel.send: "channel_send",
+    launch.start_virtual: "start_virtual",
+    queues.get: "queue_get",
+    queues.put: "queue_put",
+    spawning.spawn: "spawn",
+    transfer.send: "send",
+    transfer.sendall: "sendall",
+    waits.sleep: "sleep",
+    waits.yield_now: "yield_now",
+}
+
+_is_decided = False
+_compiled: ModuleType | None = None
+
+
+def is_on() -> bool:
+    return _compiled is not None
+
+
+def install() -> None:
+    """The first call decides for the life of the process."""
+    global _is_decided, _compiled
+    if _is_decided:
+        return
+    _is_decided = True
+    try:
+        compiled = _native.load("fast")
+    except _native.UnavailableError:
+        return
+    fast_paths.start(compiled, _OBJECTS)
+    _compiled = compiled
+    for kind in (Lock, RLock):
+        kind.__exit__ = instead_of(copy_of(kind.release), "release")
+        # From 3.14 a signal handler can run between a C `__enter__` and its block.
+        if sys.version_info < (3, 14):
+            kind.__enter__ = instead_of(copy_of(kind.acquire), "enter")
+    for function, name in _FRONTS.items():
+        put_in_front(function, compiled.path(name))
+    put_in_front(transfer.recv, compiled.path("recv"), transfer.recv_later)
+    put_in_front(transfer.recv_into, compiled.path("recv_into"), transfer.recv_into_later)
+
+
+def instead_of(function: F, name: str) -> F:
+    """The fast path `name`, which calls `function` when it declines; or else just `function`."""
+    if _compiled is None:
+        return function
+    return cast(F, functools.update_wrapper(_compiled.path(name, function), function))
+
+
+def _guard(method: F, in_python: Callable[..., object], counts_lines: bool) -> F:
+    if _compiled is None:
+        return cast(F, in_python)
+    fast = _compiled.guard(method, in_python, counts_lines)
+    return cast(F, functools.update_wrapper(fast, method))
+
+
+def guarded(method: F) -> F:
+    return _guard(method, buffered.guarded(method), False)
+
+
+def guarded_lines(method: F) -> F:
+    return _guard(method, buffered.guarded_lines(method), True)
+
+
+lifecycle.first_thread.add(lifecycle.Stage.THREADS, install)
