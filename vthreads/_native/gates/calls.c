@@ -42,10 +42,20 @@ static Shadow *choose_shadow(PyThreadState *state, Shadow *kept, Loan loan) {
     return shadow;
 }
 
+/* The first field of a Cython generator or coroutine is its body. That of an object which drives
+   one for `await` or `async for` is the generator. */
+static Loan loan_of_generator(PyObject *object) {
+    PyObject *first = *(void **)(object + 1);
+    Loan loan = loan_at(first);
+    if (loan || !first)
+        return loan;
+    void *second;
+    memcpy(&second, (char *)first + sizeof *first, sizeof second);
+    return loan_at(second);
+}
+
 void *call_through(PyThreadState *state, const Site *site, void **arguments) {
-    Loan loan = site->loan;
-    if (loan == LOAN_BY_BODY) /* the body is the first field of Cython's generators */
-        loan = loan_at(*(void **)((PyObject *)arguments[0] + 1));
+    Loan loan = site->loan == LOAN_BY_BODY ? loan_of_generator(arguments[0]) : site->loan;
     bool may_borrow = site->signature != DESTRUCTOR && state->tracing < IN_SECTION;
     Shadow *shadow = this_shadow;
     if (shadow) {

@@ -84,7 +84,7 @@ bool is_cython_function(PyObject *object) {
 static void gate_cython_generators(PyTypeObject *type) {
     const size_t slots[] = {SLOT(ht_type.tp_iternext), SLOT(as_async.am_send),
                             SLOT(ht_type.tp_finalize)};
-    if (!type->tp_finalize)
+    if (!type->tp_finalize && !type->tp_iternext)
         return;
     for (size_t index = 0; index < Py_ARRAY_LENGTH(slots); index++)
         gate_slot(slot_of(type, slots[index]), slots[index], LOAN_BY_BODY);
