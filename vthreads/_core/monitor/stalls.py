@@ -55,12 +55,13 @@ class Stopwatch:
         # One sleep was the pause, and the last wait for the GIL was cut short by getting it.
         timeouts = max(sleeps - self._sleeps - 2, 0) if gil_enabled() else 0
         elapsed = now - self._then
-        late = max(elapsed - pause - (queued - self._queued), 0)
+        explained = pause + queued - self._queued
+        late = max(elapsed - explained, 0)
         gil_wait = min(late, timeouts * _switch_interval())
         process = thread_usage.of_process()
         used = process.since(self._process).since(Usage(sleeps=sleeps - self._sleeps))
         self._then, self._sleeps, self._queued, self._process = now, sleeps, queued, process
-        watched = min(elapsed, pause + gil_wait + _OVERSLEEP)
+        watched = min(elapsed, explained + gil_wait + _OVERSLEEP)
         return Interval(now, watched, gil_wait, gil_enabled() and late > _OVERSLEEP, used)
 
 
