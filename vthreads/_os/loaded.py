@@ -69,6 +69,7 @@ class Library:
 
 _libraries: list[Library] = []  # in order of address
 _unmapped: dict[str, Library] = {}  # by path: those that `_MAPS` does not show
+_extensions: dict[str, Library] = {}  # by the path given to `named`; they are never unloaded
 
 
 def refresh() -> list[Library]:
@@ -102,10 +103,21 @@ def at(address: int) -> Library | None:
 
 def named(path: str) -> Library:
     """The library in the file at `path`. If `refresh` has not seen it, the linker is asked."""
+    if path in _extensions:
+        return _extensions[path]
     real = libc.real_path(path)
-    return (
-        _find(real, _libraries) or _add_from_linker(real) or _find(real, refresh()) or _stray(real)
-    )
+    library = _find(real, _libraries) or _add_from_linker(real) or _find(real, refresh())
+    if library is not None and os.path.isabs(path) and path.endswith(_EXTENSION_SUFFIXES):
+        _extensions[path] = library
+    return library or _stray(real)
+
+
+def with_every_extension() -> list[Library]:
+    """As `refresh`, which it spares if every third-party extension that is imported is known."""
+    paths = extension_modules().values()
+    if not _libraries or any(p not in _extensions and "/lib-dynload/" not in p for p in paths):
+        return refresh()
+    return _libraries
 
 
 def _find(path: str, libraries: list[Library]) -> Library | None:
