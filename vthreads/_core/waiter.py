@@ -68,6 +68,7 @@ class Waiter:
         outer = task.waiter  # A signal handler or finalizer may wait in the middle of a wait.
         self.deadline = deadline
         task.waiter = self
+        late: tuple[BaseException, ...] = ()
         try:
             while self.value is None:
                 limit = deadline
@@ -84,7 +85,9 @@ class Waiter:
                 except BaseException as error:
                     if self.cancel():
                         raise
-                    raise_later(task, error)  # What the winner has handed over must not be lost.
+                    late += (error,)  # What the winner is handing over must not be lost.
+            for postponed in late:
+                raise_later(task, postponed)
             value = self.value
             self.value = None  # A timer may keep the waiter for a while.
             return value
