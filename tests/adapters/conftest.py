@@ -1,4 +1,4 @@
-from tests.io.files.conftest import shipped
+from tests.io.files.conftest import compensated
 from tests.services import package, postgres_port, services
 
-__all__ = ["package", "postgres_port", "services", "shipped"]
+__all__ = ["package", "postgres_port", "services", "compensated"]

@@ -42,14 +42,14 @@ def copy_out(connection, sql):
 LOCK = "SELECT 1 FROM pg_advisory_xact_lock(1)"
 
 
-def test_a_query_parks(alone, connect, shipped):
+def test_a_query_parks(alone, connect, compensated):
     holder, other = connect(), connect()
     ask(holder, LOCK)
     waiter = alone(ask, other, LOCK)
     until_parked(waiter)
     alone(holder.commit).result(PATIENCE)
     assert waiter.result(PATIENCE) == 1
-    assert not shipped
+    assert not compensated
 
 
 def test_copy_and_queries_wait_for_each_other(alone, connect):

@@ -90,7 +90,7 @@ def test_input_getpass_and_signal_waits_leave_their_carrier_free():
     program(main)
 
 
-def test_only_slow_key_derivation_is_shipped(alone, shipped):
+def test_only_slow_key_derivation_is_compensated(alone, compensated):
     for count, fn in enumerate(
         [
             lambda: hashlib.pbkdf2_hmac("sha256", b"word", b"salt", 10),
@@ -100,16 +100,16 @@ def test_only_slow_key_derivation_is_shipped(alone, shipped):
         ]
     ):
         assert alone(fn).result(PATIENCE) == fn()
-        assert len(shipped) == count
+        assert len(compensated) == count
 
 
 @pytest.mark.parametrize("codec", CODECS)
-def test_only_large_compression_is_shipped(alone, shipped, codec):
+def test_only_large_compression_is_compensated(alone, compensated, codec):
     compressor, decompressor = (make() for make in CODECS[codec])
 
     def call(fn, *args):
-        shipped.clear()
-        return alone(fn, *args).result(PATIENCE), len(shipped)
+        compensated.clear()
+        return alone(fn, *args).result(PATIENCE), len(compensated)
 
     head, small = call(compressor.compress, b"head")
     body, large = call(compressor.compress, memoryview(NOISE))
@@ -120,7 +120,7 @@ def test_only_large_compression_is_shipped(alone, shipped, codec):
         call(CODECS[codec][0]().compress, "text")
 
 
-def test_a_small_call_does_not_wait_on_its_carrier_for_a_busy_compressor(alone, shipped):
+def test_a_small_call_does_not_wait_on_its_carrier_for_a_busy_compressor(alone, compensated):
     compressor = zlib.compressobj()
 
     def both():
@@ -128,7 +128,7 @@ def test_a_small_call_does_not_wait_on_its_carrier_for_a_busy_compressor(alone, 
         return compressor.compress(NOISE), small
 
     results([alone(both).result(PATIENCE)[1]])
-    assert len(shipped) == 2
+    assert len(compensated) == 2
 
 
 def test_the_table_has_no_misspelt_name():

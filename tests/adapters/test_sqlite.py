@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import PATIENCE, os_thread, program, results, until, until_parked
 from vthreads._core import current_host
-from vthreads._libraries import sqlite
+from vthreads._libraries import sqlite_state
 
 COUNT = """WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < ?)
     SELECT max(i) FROM n"""
@@ -28,39 +28,41 @@ def connect(tmp_path):
     return connect
 
 
-def until_in_place(shipped, fn, *args):
+def until_in_place(compensated, fn, *args):
     def in_place():
-        before = len(shipped)
+        before = len(compensated)
         fn(*args)
-        return len(shipped) == before
+        return len(compensated) == before
 
     until(in_place)
 
 
-def test_quick_statements_come_to_run_in_place(alone, connect, shipped):
+def test_quick_statements_come_to_run_in_place(alone, connect, compensated):
     def run():
         with connect() as db:
             db.create_function("unused", 0, int)
             numbers = iter(range(10**6))
-            until_in_place(shipped, db.execute, "INSERT INTO t VALUES (?)", (1,))
-            until_in_place(shipped, lambda: db.execute(f"SELECT {next(numbers)}, 'a'").fetchall())
-            until_in_place(shipped, lambda: list(db.execute("SELECT * FROM t")))
+            until_in_place(compensated, db.execute, "INSERT INTO t VALUES (?)", (1,))
+            until_in_place(
+                compensated, lambda: db.execute(f"SELECT {next(numbers)}, 'a'").fetchall()
+            )
+            until_in_place(compensated, lambda: list(db.execute("SELECT * FROM t")))
             return db.execute("PRAGMA busy_timeout").fetchone()
 
     assert alone(run).result(PATIENCE) == (PATIENCE * 1000,)
 
 
 @pytest.mark.parametrize("isolation", [None, "DEFERRED"])
-def test_a_quick_statement_waits_for_a_lock_off_its_carrier(alone, connect, shipped, isolation):
+def test_a_quick_statement_waits_for_a_lock_off_its_carrier(alone, connect, compensated, isolation):
     warm, locked = threading.Event(), threading.Event()
 
     def insert():
         with connect(isolation_level=isolation) as db:
-            until_in_place(shipped, db.execute, "INSERT INTO t VALUES (?)", (0,))
+            until_in_place(compensated, db.execute, "INSERT INTO t VALUES (?)", (0,))
             db.commit()
             warm.set()
             locked.wait()
-            shipped.clear()
+            compensated.clear()
             with db:
                 db.execute("INSERT INTO t VALUES (?)", (1,))
             return db.execute("SELECT sum(n) FROM t").fetchone()
@@ -69,9 +71,9 @@ def test_a_quick_statement_waits_for_a_lock_off_its_carrier(alone, connect, ship
     assert warm.wait(PATIENCE)
     with connect(check_same_thread=False) as holder:
         holder.execute("BEGIN IMMEDIATE")
-        shipped.clear()
+        compensated.clear()
         locked.set()
-        until(lambda: shipped)
+        until(lambda: compensated)
         alone(holder.commit).result(PATIENCE)
     assert writer.result(PATIENCE) == (1,)
 
@@ -101,13 +103,13 @@ def test_the_timeout_still_runs_out(alone, connect):
 
 
 @pytest.mark.parametrize("was_quick", [False, True])
-def test_a_sibling_can_interrupt_an_endless_query(alone, connect, shipped, was_quick):
+def test_a_sibling_can_interrupt_an_endless_query(alone, connect, compensated, was_quick):
     sql = f"{COUNT} -- {was_quick}"
 
     def query():
         with connect() as db:
             if was_quick:
-                until_in_place(shipped, db.execute, sql, (1,))
+                until_in_place(compensated, db.execute, sql, (1,))
             alone(lambda: until(lambda: db.interrupt() or ended))
             try:
                 db.execute(sql, (1 << 60,))
@@ -208,7 +210,7 @@ def test_a_function_may_wait_for_a_sibling_and_is_called_once_a_row(alone, conne
     alone(run).result(PATIENCE)
 
 
-def test_no_thread_is_switched_out_in_a_callback_that_a_view_hides(alone, connect, shipped):
+def test_no_thread_is_switched_out_in_a_callback_that_a_view_hides(alone, connect, compensated):
     seen = set()
 
     def note(*args):
@@ -223,18 +225,18 @@ def test_no_thread_is_switched_out_in_a_callback_that_a_view_hides(alone, connec
             db.create_function("hidden", 1, note)
             db.create_aggregate("hidden_total", 1, Total)
             db.execute("CREATE TEMP VIEW v AS SELECT hidden_total(hidden(1))")
-            until_in_place(shipped, db.execute, "SELECT * FROM v")
+            until_in_place(compensated, db.execute, "SELECT * FROM v")
             return os_thread()
 
     assert (alone(run).result(PATIENCE), False) in seen
     assert not any(switches for _, switches in seen)
 
 
-def test_hooks_see_only_the_users_statements(alone, connect, shipped):
+def test_hooks_see_only_the_users_statements(alone, connect, compensated):
     def run():
         traced = []
         with connect() as db:
-            until_in_place(shipped, db.execute, "SELECT 1")
+            until_in_place(compensated, db.execute, "SELECT 1")
             db.set_trace_callback(traced.append)
             db.execute("SELECT 1")
             db.execute("SELECT 1")
@@ -269,7 +271,7 @@ def test_transactions_blobs_backups_and_subclasses(alone, connect):
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 def test_a_dropped_connection_is_forgotten(alone):
     key = alone(lambda: id(sqlite3.connect(":memory:"))).result(PATIENCE)
-    until(lambda: gc.collect() >= 0 and key not in sqlite._states)
+    until(lambda: gc.collect() >= 0 and key not in sqlite_state.states)
 
 
 def test_a_connection_from_before_patching_is_compensated():
@@ -289,3 +291,44 @@ def test_a_connection_from_before_patching_is_compensated():
         assert all(vthreads.run(moved) for _ in range(5))
 
     program(main)
+
+
+def run_in_place(connection):
+    until(lambda: connection.execute("select 1") and sqlite_state.state_of(connection).in_place)
+
+
+def test_an_interrupted_connection_with_an_open_cursor_can_be_closed(alone):
+    def work():
+        connection = sqlite3.connect(":memory:")
+        rows = connection.execute("values (1), (2), (3)")
+        run_in_place(connection)
+        connection.interrupt()
+        connection.close()
+        with pytest.raises(sqlite3.ProgrammingError, match="closed database"):
+            rows.fetchall()
+
+    alone(work).result(PATIENCE)
+
+
+def test_the_busy_timeout_comes_back_after_an_interrupt(alone):
+    def work():
+        connection = sqlite3.connect(":memory:", timeout=7)
+        rows = connection.execute("values (1), (2), (3)")
+        run_in_place(connection)
+        connection.interrupt()
+        with pytest.raises(sqlite3.OperationalError, match="interrupted"):
+            connection.execute("pragma user_version")
+        rows.close()
+        return connection.execute("pragma busy_timeout").fetchone()
+
+    assert alone(work).result(PATIENCE) == (7000,)
+
+
+def test_a_limit_on_the_length_of_sql_applies_only_to_the_users(alone):
+    def work():
+        connection = sqlite3.connect(":memory:")
+        run_in_place(connection)
+        connection.setlimit(sqlite3.SQLITE_LIMIT_SQL_LENGTH, 10)
+        return [connection.execute("select 1").fetchone() for _ in range(3)]
+
+    assert alone(work).result(PATIENCE) == [(1,)] * 3

@@ -1,47 +1,34 @@
-"""sqlite3: statements known to be quick run in place, and all else is compensated.
-
-A statement is compensated until it has been seen to be quick. In place, two things keep it from
-holding the carrier after all. The busy timeout is 0, and a statement that finds the database
-locked is tried again on a compensating carrier. A progress handler lets other threads run if the
-statement takes long.
-
-A connection's calls run on various OS threads, so C's `check_same_thread` is off and the check is
-made here. Threads take turns on a connection, since C would wait for its mutex on the carrier, or
-let in a second thread of the same carrier.
-"""
+"""The wrappers for sqlite3's methods. `sqlite_state.py` decides where each call runs."""
 
 import functools
 import gc
-import re
 import sys
-import weakref
 from collections.abc import Iterable, Iterator
-from types import GetSetDescriptorType, ModuleType, SimpleNamespace
+from types import GetSetDescriptorType, ModuleType
 from typing import Any
 
 from vthreads._config import FREE_THREADED
-from vthreads._core import Shield, blocking_unbounded, current_host, current_task, yield_if_overrun
+from vthreads._core import Shield, current_task
 from vthreads._io.calls import Call
-from vthreads._io.files.pace import SLOW, Pace
-from vthreads._os.unpatched import monotonic
-from vthreads._sync.lock import RLock
-
-_BUSY = 5  # This is `SQLITE_BUSY`, the low byte of an error code.
-_STEPS_PER_LOOK = 100_000  # SQLite's virtual machine takes a few milliseconds for these.
-_MOST_REMEMBERED = 4096
-_LITERAL = r"'[^']*'|\b\d+\b"
-_READS = {"select", "values"}
-_REPEATABLE = {"insert", "update", "delete", "replace", "with", "begin", "commit", "end"}
-_REPEATABLE |= {"rollback", "savepoint", "release", *_READS}
-_StatementCache = type(functools.cache(id))
-
-_c = SimpleNamespace()  # It holds the module's classes, and their unpatched methods.
+from vthreads._io.files.pace import Pace
+from vthreads._libraries.sqlite_state import (
+    MOST_REMEMBERED,
+    UNKNOWN,
+    ConnectionState,
+    in_c,
+    learn,
+    register,
+    state_of,
+    statements,
+    states,
+)
 
 
 def start(module: ModuleType) -> None:
-    vars(_c).update(
+    vars(in_c).update(
         Connection=module.Connection,
         Cursor=module.Cursor,
+        Error=module.Error,
         OperationalError=module.OperationalError,
         ProgrammingError=module.ProgrammingError,
         connection_of=module.Cursor.connection.__get__,
@@ -53,151 +40,9 @@ def start(module: ModuleType) -> None:
     )
 
 
-class _Statement:
-    """What is known of the statements that differ only in their literals."""
-
-    __slots__ = ("all_rows", "attaches", "one_row", "run")
-
-    def __init__(self, text: str) -> None:
-        words = re.findall(r"\w+", text.lower()) or [""]
-        # A step whose pace is None never runs in place, because it could not be tried again
-        # or it calls the user's code.
-        safe = words[0] in _REPEATABLE and _callback_names.isdisjoint(words)
-        self.run = Pace(1) if safe else None
-        safe = safe and "returning" not in words  # Its last row commits, which may wait.
-        self.one_row = Pace(1) if safe else None
-        self.all_rows = Pace(1) if safe else None
-        self.attaches = words[0] == "attach"
-
-
-_callback_names: set[str] = set()
-_statements: dict[str, _Statement] = {}  # The key is the text, with or without its literals.
-_UNKNOWN = _Statement("")
-
-
-def _learn(sql: str) -> _Statement:
-    if len(_statements) >= _MOST_REMEMBERED:
-        _statements.clear()
-    if len(sql) > _MOST_REMEMBERED:
-        return _UNKNOWN
-    shape = re.sub(_LITERAL, "?", sql)
-    statement = _statements[sql] = _statements[shape] = _statements.get(shape) or _Statement(shape)
-    return statement
-
-
-def note_callback(name: str) -> None:
-    if name.lower() not in _callback_names:
-        _callback_names.add(name.lower())
-        _statements.clear()
-
-
-class _ConnectionState:
-    """Our state for one connection. `turn` guards it."""
-
-    __slots__ = (
-        "anchor",
-        "cursors",
-        "in_place",
-        "listing",
-        "owner",
-        "compensates",
-        "timeout",
-        "turn",
-    )
-
-    def __init__(self, owner: int | None, compensates: bool) -> None:
-        self.owner = owner  # If it is not None, only this thread may use the connection.
-        self.compensates = compensates  # If so, nothing may run in place.
-        self.turn = RLock()
-        self.listing = RLock()  # Making a cursor holds this, so as not to wait for a query.
-        self.cursors: dict[int, _Statement] = {}  # This is each cursor's statement, by its id.
-        self.in_place = False  # The connection is set up for calls in place.
-        self.timeout = 0  # This is the user's busy timeout, while the real one is 0.
-        self.anchor: object = None
-
-    def check_thread(self) -> None:
-        ident = current_task().ident
-        if self.owner not in (None, ident):
-            raise _c.ProgrammingError(
-                "SQLite objects created in a thread can only be used in that same thread. The"
-                f" object was created in thread id {self.owner} and this is thread id {ident}."
-            )
-
-    def set_up(self, connection: object, in_place: bool) -> None:
-        if in_place == self.in_place:
-            return
-        cursor = _c.Cursor.__new__(_c.Cursor)
-        _c.init_cursor(cursor, connection)
-        if in_place:
-            [(self.timeout,)] = _c.fetchall(_c.execute(cursor, "PRAGMA busy_timeout"))
-        _c.fetchall(_c.execute(cursor, f"PRAGMA busy_timeout = {0 if in_place else self.timeout}"))
-        _c.set_progress_handler(connection, yield_if_overrun if in_place else None, _STEPS_PER_LOOK)
-        self.in_place = in_place
-
-    def call(
-        self, connection: object, pace: Pace | None, fn: Call, args: tuple[object, ...]
-    ) -> object:
-        """Call `fn(*args)`, in place if `pace` allows."""
-        host = current_host()
-        if self.owner is None:
-            with self.turn:
-                return self._call(host.is_carrier, connection, pace, fn, args)
-        if self.owner != host.task.ident:
-            self.check_thread()
-        return self._call(host.is_carrier, connection, pace, fn, args)
-
-    def _call(
-        self,
-        on_carrier: bool,
-        connection: object,
-        pace: Pace | None,
-        fn: Call,
-        args: tuple[object, ...],
-    ) -> object:
-        if on_carrier and pace is not None and not pace.owed and not self.compensates:
-            if not self.in_place:
-                self.set_up(connection, True)
-            began = monotonic()
-            try:
-                return fn(*args)
-            except _c.OperationalError as error:
-                if getattr(error, "sqlite_errorcode", 0) & 0xFF != _BUSY or not self.timeout:
-                    raise
-            finally:
-                if monotonic() - began > SLOW:
-                    pace.ended_late(began)
-        if self.in_place:
-            self.set_up(connection, False)
-        if not on_carrier:
-            return fn(*args)
-        if pace is None:
-            return blocking_unbounded(fn, *args)
-        result = blocking_unbounded(pace.timed, fn, *args)
-        pace.pay()  # This comes last, so that no thread runs it in place before it has been timed.
-        return result
-
-
-_states: dict[int, _ConnectionState] = {}  # The key is the connection's id.
-
-
-def _register(connection: object, state: _ConnectionState) -> _ConnectionState:
-    # A connection takes no weak reference, but its cache of statements does, and dies with it.
-    key = id(connection)
-
-    def forget(anchor: object) -> None:
-        if getattr(_states.get(key), "anchor", None) is anchor:
-            del _states[key]
-
-    for part in gc.get_referents(connection):
-        if type(part) is _StatementCache and part.__wrapped__ is connection:
-            state.anchor = weakref.ref(part, forget)
-            return _states.setdefault(key, state)
-    return state  # The connection is not open, so its calls only raise.
-
-
-def _state_of(connection: object) -> _ConnectionState:
-    """A connection from before patching may have unknown callbacks, so it always compensates."""
-    return _states.get(id(connection)) or _register(connection, _ConnectionState(None, True))
+def _with_keywords(method: Call, kwargs: dict[str, object]) -> Call:
+    """Unlike `functools.partial`, this lets a profile hook see the call of the C method."""
+    return (lambda *args: method(*args, **kwargs)) if kwargs else method
 
 
 def opens(original: Call) -> Call:
@@ -208,26 +53,26 @@ def opens(original: Call) -> Call:
                 args = (*args[:4], False, *args[5:])
             else:
                 kwargs["check_same_thread"] = False
-        _states.pop(id(connection), None)
+        states.pop(id(connection), None)
         original(connection, *args, **kwargs)
         # Connections that share a cache share its mutexes too.
         shared = "cache=shared" in str(args[0] if args else kwargs["database"])
-        _register(connection, _ConnectionState(current_task().ident if checked else None, shared))
+        register(connection, ConnectionState(current_task().ident if checked else None, shared))
 
     return init
 
 
 def executes(original: Call) -> Call:
     def execute(cursor: object, /, *args: object) -> object:
-        connection = _c.connection_of(cursor)
-        state = _states.get(id(connection)) or _state_of(connection)
-        statement = _UNKNOWN
+        connection = in_c.connection_of(cursor)
+        state = states.get(id(connection)) or state_of(connection)
+        statement = UNKNOWN
         if args and type(sql := args[0]) is str:
-            statement = _statements.get(sql) or _learn(sql)
+            statement = statements.get(sql) or learn(sql)
             if statement.attaches:  # The other database may use a shared cache.
                 state.compensates = True
         cursors = state.cursors
-        if len(cursors) >= _MOST_REMEMBERED:
+        if len(cursors) >= MOST_REMEMBERED:
             cursors.clear()
         cursors[id(cursor)] = statement
         return state.call(connection, statement.run, original, (cursor, *args))
@@ -238,14 +83,14 @@ def executes(original: Call) -> Call:
 def on_new_cursor(original: Call) -> Call:
     """For a connection's shortcuts, which in C go round the cursor's methods."""
     name = original.__name__
-    return lambda connection, /, *args: getattr(_c.cursor(connection), name)(*args)
+    return lambda connection, /, *args: getattr(in_c.cursor(connection), name)(*args)
 
 
 def fetches_one(original: Call) -> Call:
     def fetch(cursor: object, /) -> object:
-        connection = _c.connection_of(cursor)
-        state = _states.get(id(connection)) or _state_of(connection)
-        pace = state.cursors.get(id(cursor), _UNKNOWN).one_row
+        connection = in_c.connection_of(cursor)
+        state = states.get(id(connection)) or state_of(connection)
+        pace = state.cursors.get(id(cursor), UNKNOWN).one_row
         return state.call(connection, pace, original, (cursor,))
 
     return fetch
@@ -253,10 +98,10 @@ def fetches_one(original: Call) -> Call:
 
 def fetches_many(original: Call) -> Call:
     def fetch(cursor: object, /, *args: object, **kwargs: object) -> object:
-        connection = _c.connection_of(cursor)
-        state = _states.get(id(connection)) or _state_of(connection)
-        pace = state.cursors.get(id(cursor), _UNKNOWN).all_rows
-        fn = functools.partial(original, **kwargs) if kwargs else original
+        connection = in_c.connection_of(cursor)
+        state = states.get(id(connection)) or state_of(connection)
+        pace = state.cursors.get(id(cursor), UNKNOWN).all_rows
+        fn = _with_keywords(original, kwargs)
         return state.call(connection, pace, fn, (cursor, *args))
 
     return fetch
@@ -264,18 +109,20 @@ def fetches_many(original: Call) -> Call:
 
 def _connection_behind(owner: object) -> object:
     """The connection of a connection, a cursor or a blob."""
-    if isinstance(owner, _c.Connection):
+    if isinstance(owner, in_c.Connection):
         return owner
-    if isinstance(owner, _c.Cursor):
-        return _c.connection_of(owner)
-    return next((part for part in gc.get_referents(owner) if isinstance(part, _c.Connection)), None)
+    if isinstance(owner, in_c.Cursor):
+        return in_c.connection_of(owner)
+    return next(
+        (part for part in gc.get_referents(owner) if isinstance(part, in_c.Connection)), None
+    )
 
 
 def compensates(original: Call) -> Call:
     def call(owner: object, /, *args: object, **kwargs: object) -> object:
         connection = _connection_behind(owner)
-        fn = functools.partial(original, owner, *args, **kwargs)
-        return _state_of(connection).call(connection, None, fn, ())
+        fn = _with_keywords(original, kwargs)
+        return state_of(connection).call(connection, None, fn, (owner, *args))
 
     return call
 
@@ -284,7 +131,7 @@ def ends_transaction(original: Call) -> Call:
     pace = Pace(1)
 
     def call(connection: object, /) -> object:
-        return _state_of(connection).call(connection, pace, original, (connection,))
+        return state_of(connection).call(connection, pace, original, (connection,))
 
     return call
 
@@ -303,7 +150,7 @@ def executes_many(original: Call) -> Call:
     compensated = compensates(original)
 
     def between_turns(
-        connection: object, state: _ConnectionState, rows: Iterator[object]
+        connection: object, state: ConnectionState, rows: Iterator[object]
     ) -> Iterator[object]:
         # The rows may come from another thread that needs the connection to make them.
         while True:
@@ -315,12 +162,12 @@ def executes_many(original: Call) -> Call:
             finally:
                 with Shield():
                     state.turn.acquire()
-                state.set_up(connection, False)
+                state.restore_settings(connection)
             yield row
 
     def call(cursor: object, /, *args: object) -> object:
-        connection = _c.connection_of(cursor)
-        state = _state_of(connection)
+        connection = in_c.connection_of(cursor)
+        state = state_of(connection)
         state.cursors.pop(id(cursor), None)
         rows = args[1] if len(args) == 2 else None
         if isinstance(rows, Iterable) and type(rows) is not list and state.owner is None:
@@ -335,10 +182,10 @@ def backs_up(original: Call) -> Call:
 
     def call(source: object, /, *args: object, **kwargs: object) -> object:
         target = args[0] if args else kwargs.get("target")
-        if not isinstance(target, _c.Connection):
+        if not isinstance(target, in_c.Connection):
             return original(source, *args, **kwargs)
         fn = functools.partial(compensated, source, *args, **kwargs)
-        return _state_of(target).call(target, None, fn, ())
+        return state_of(target).call(target, None, fn, ())
 
     return call
 
@@ -347,7 +194,7 @@ def takes_turn(original: Call) -> Call:
     """For a call that neither waits nor runs a statement."""
 
     def call(owner: object, /, *args: object, **kwargs: object) -> object:
-        state = _state_of(_connection_behind(owner))
+        state = state_of(_connection_behind(owner))
         state.check_thread()
         with state.turn:
             return original(owner, *args, **kwargs)
@@ -359,9 +206,9 @@ def _lists_cursor(original: Call, connection_at: int) -> Call:
     """C lists a connection's cursors, and now and then replaces the list. It trusts to the GIL."""
 
     def call(*args: object, **kwargs: object) -> object:
-        if len(args) <= connection_at or not isinstance(args[connection_at], _c.Connection):
+        if len(args) <= connection_at or not isinstance(args[connection_at], in_c.Connection):
             return original(*args, **kwargs)  # This raises the stdlib's own error.
-        with _state_of(args[connection_at]).listing:
+        with state_of(args[connection_at]).listing:
             return original(*args, **kwargs)
 
     return call if FREE_THREADED else original
@@ -375,7 +222,7 @@ def makes_cursor(original: Call) -> Call:
     make = _lists_cursor(original, 0)
 
     def call(connection: object, /, *args: object, **kwargs: object) -> object:
-        _state_of(connection).check_thread()
+        state_of(connection).check_thread()
         return make(connection, *args, **kwargs)
 
     return call
@@ -386,10 +233,10 @@ def observes(original: Call) -> Call:
     in_turn = takes_turn(original)
 
     def call(connection: object, /, *args: object, **kwargs: object) -> object:
-        state = _state_of(connection)
+        state = state_of(connection)
         state.check_thread()
         with state.turn:
-            state.set_up(connection, False)
+            state.restore_settings(connection)
             state.compensates = True
             return in_turn(connection, *args, **kwargs)
 

@@ -8,7 +8,8 @@ import functools
 
 from vthreads._core import Pinned
 from vthreads._io.calls import Call
-from vthreads._libraries.sqlite import note_callback, takes_turn
+from vthreads._libraries.sqlite import takes_turn
+from vthreads._libraries.sqlite_state import note_callback
 
 
 def _named_as(callback: Call, stand_in: Call) -> Call:

@@ -7,14 +7,14 @@ from vthreads._io.files import pace
 
 
 @pytest.fixture
-def shipped(monkeypatch):
+def compensated(monkeypatch):
     """The calls made on compensating carriers. A busy machine does not count as a slow device."""
     calls = []
     run = BlockingCall.run
 
-    def record(job, *args):
-        calls.append(job.fn)
-        run(job, *args)
+    def record(call, *args):
+        calls.append(call.fn)
+        run(call, *args)
 
     monkeypatch.setattr(BlockingCall, "run", record)
     monkeypatch.setattr(pace, "_LOST_PER_CALL", math.inf)

@@ -99,19 +99,19 @@ READS = {
 
 
 @pytest.mark.parametrize("how", READS)
-def test_a_cached_read_stays_on_its_carrier(start, path, shipped, how):
+def test_a_cached_read_stays_on_its_carrier(start, path, compensated, how):
     assert start(READS[how], path).result(PATIENCE) == DATA
-    assert not shipped
+    assert not compensated
 
 
 @pytest.mark.parametrize("how", READS)
-def test_a_cold_read_is_compensated(start, path, shipped, how):
-    def read_was_shipped():  # eviction is only advice
+def test_a_cold_read_is_compensated(start, path, compensated, how):
+    def read_was_compensated():  # eviction is only advice
         evict(path)
         assert start(READS[how], path).result(PATIENCE) == DATA
-        return shipped
+        return compensated
 
-    until(read_was_shipped)
+    until(read_was_compensated)
 
 
 @pytest.mark.parametrize("how", READS)
@@ -143,10 +143,10 @@ def test_siblings_go_on_during_a_cold_read(alone, path, slow_disk, disk_always_b
 
 
 @pytest.mark.parametrize("name", ["fsync", "fdatasync"])
-def test_syncing_is_compensated(start, tmp_path, shipped, name):
+def test_syncing_is_compensated(start, tmp_path, compensated, name):
     with open(tmp_path / "data", "wb") as file:
         start(getattr(os, name), file).result(PATIENCE)
-    assert [call.__name__ for call in shipped] == [name]
+    assert [call.__name__ for call in compensated] == [name]
 
 
 def test_closing_waits_for_a_read_that_is_on_its_way(alone, path, slow_disk, disk_always_behind):
@@ -161,7 +161,7 @@ def test_closing_waits_for_a_read_that_is_on_its_way(alone, path, slow_disk, dis
 
 @pytest.mark.parametrize("second", ["next", "readline", "kept readline", "kept next", "read"])
 def test_a_second_reader_waits_while_unguarded_reading_needs_the_disk(
-    alone, path, shipped, slow_disk, disk_always_behind, second
+    alone, path, compensated, slow_disk, disk_always_behind, second
 ):
     disk_always_behind.cached = 1 << 30
 
@@ -224,7 +224,7 @@ def test_a_file_that_changes_size_once_open_is_read_as_it_is_now(alone, tmp_path
     assert alone(read).result(PATIENCE) == DATA[:size]
 
 
-def test_metadata_calls_are_shipped_while_they_are_slow(alone, tmp_path):
+def test_metadata_calls_are_compensated_while_they_are_slow(alone, tmp_path):
     class Probe:
         delay = 0.0
 
@@ -233,32 +233,32 @@ def test_metadata_calls_are_shipped_while_they_are_slow(alone, tmp_path):
             unpatched.sleep(self.delay)
             return str(tmp_path)
 
-        def stat_is_shipped(self):
+        def stat_is_compensated(self):
             os.stat(self)
             return self.thread != os_thread()
 
     def run():
         probe = Probe()
-        until(lambda: not probe.stat_is_shipped())
+        until(lambda: not probe.stat_is_compensated())
         pace.metadata.owed = 0
         probe.delay = 0.01
-        assert not probe.stat_is_shipped()
-        assert probe.stat_is_shipped()
+        assert not probe.stat_is_compensated()
+        assert probe.stat_is_compensated()
         probe.delay = 0.0
-        assert any(not probe.stat_is_shipped() for _ in range(5000))
+        assert any(not probe.stat_is_compensated() for _ in range(5000))
 
     alone(run).result(PATIENCE)
 
 
-def test_a_slow_device_has_its_opens_and_writes_shipped(start, tmp_path, shipped):
+def test_a_slow_device_has_its_opens_and_writes_compensated(start, tmp_path, compensated):
     def write():
         with open(tmp_path / "data", "wb", buffering=0) as file:
-            opens = len(shipped)
+            opens = len(compensated)
             file.write(b"a")
             os.write(file.fileno(), b"b")
             os.pwrite(file.fileno(), b"c", 2)
             file.write(b"")
-        return opens, len(shipped) - opens
+        return opens, len(compensated) - opens
 
     assert start(write).result(PATIENCE) == (0, 0)
     pace.metadata.owed, pace.transfers.owed = 2, 3
@@ -266,7 +266,7 @@ def test_a_slow_device_has_its_opens_and_writes_shipped(start, tmp_path, shipped
     assert (tmp_path / "data").read_bytes() == b"abc"
 
 
-def test_a_slow_call_in_place_buys_few_shipped_calls_and_a_slow_shipped_one_many(alone):
+def test_a_slow_call_in_place_buys_few_compensated_calls_and_a_slow_compensated_one_many(alone):
     device = pace.Pace()
     alone(device.in_place, unpatched.sleep, 0.05).result(PATIENCE)
     assert device.owed == 16

@@ -63,7 +63,7 @@ def test_a_record_lock_waits_for_another_process(alone, path, lock):
         waiter.result(PATIENCE)
 
 
-def test_a_free_lock_is_taken_in_place_and_errors_are_as_ever(alone, path, shipped):
+def test_a_free_lock_is_taken_in_place_and_errors_are_as_ever(alone, path, compensated):
     with open(path) as file, open(path) as other:
         alone(fcntl.flock, file, fcntl.LOCK_EX).result(PATIENCE)
         with pytest.raises(BlockingIOError):
@@ -72,7 +72,7 @@ def test_a_free_lock_is_taken_in_place_and_errors_are_as_ever(alone, path, shipp
             alone(fcntl.lockf, file, fcntl.LOCK_EX).result(PATIENCE)
         with pytest.raises(TypeError):
             alone(fcntl.flock, file, "2").result(PATIENCE)
-    assert not shipped
+    assert not compensated
 
 
 def test_a_timeout_ends_a_wait_for_a_lock(alone, path):

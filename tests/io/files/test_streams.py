@@ -33,21 +33,21 @@ def read_exactly(fd, size):
         return file.read(size)
 
 
-def test_a_read_parks_until_there_is_data(start, ends, shipped):
+def test_a_read_parks_until_there_is_data(start, ends, compensated):
     readers = [start(os.read, ends[0], 1) for _ in range(10)]
     until_parked(*readers)
     start(os.write, ends[1], b"0123456789").result(PATIENCE)
     assert b"".join(sorted(results(readers))) == b"0123456789"
-    assert not shipped
+    assert not compensated
     assert os.get_blocking(ends[0])
 
 
-def test_a_write_parks_until_all_is_written(start, ends, shipped):
+def test_a_write_parks_until_all_is_written(start, ends, compensated):
     writer = start(os.writev, ends[1], [LARGE[:1000], b"", bytearray(LARGE[1000:])])
     until_parked(writer)
     assert start(read_exactly, ends[0], len(LARGE)).result(PATIENCE) == LARGE
     assert writer.result(PATIENCE) == len(LARGE)
-    assert not shipped
+    assert not compensated
 
 
 def test_short_unbuffered_writes_are_never_torn(start, ends):
