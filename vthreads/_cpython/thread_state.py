@@ -1,20 +1,27 @@
 """Per-thread interpreter state that greenlet does not swap, moved with its virtual thread.
 
 That is `threading.local` data, C extensions' per-thread data, the repr guard, trace and profile
-functions, async-generator hooks and asyncio's running loop. All but the last are pointers in
-CPython's `PyThreadState`, which is blank on a carrier. A thread that has used any of them takes the
-pointers with it when it unmounts; the others pay for one comparison.
+functions with the event that they are handling, async-generator hooks, the depth of coroutine
+origin tracking, and asyncio's running loop. These fields of CPython's `PyThreadState` are blank on
+a carrier. A thread that has used any of them takes them with it when it unmounts.
+
+To keep that test short, it looks at only five fields. The functions that set the others put a mark
+in the thread's dictionary, which is one of the five.
+
+greenlet swaps the frames, the recursion depth, the exception being handled, the context, and the
+lists of objects being freed. The remaining fields belong to the OS thread, or are caches.
 """
 
 import ctypes
 import sys
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 from vthreads._cpython import capi
 from vthreads._cpython.layout import THREAD_STATE, THREAD_STATE_SIZE
-from vthreads._cpython.patching import original
-from vthreads._cpython.sections import TRACING, atomic_step
+from vthreads._cpython.patching import original, wrap
+from vthreads._cpython.sections import INSIDE, TRACING, atomic_step
 
 # These index a thread state's words.
 PROFILE_FUNCTION = THREAD_STATE.profile_function // capi.WORD
@@ -26,6 +33,12 @@ _HOOKS = (*range(PROFILE_FUNCTION, PROFILE_FUNCTION + 4), _GENERATOR_HOOKS, _GEN
 
 _settrace, _setprofile = original(sys.settrace), original(sys.setprofile)
 _set_asyncgen_hooks = original(sys.set_asyncgen_hooks)
+_get_origin_depth = original(sys.get_coroutine_origin_tracking_depth)
+_set_origin_depth = original(sys.set_coroutine_origin_tracking_depth)
+_dictionary_address = capi.function("PyThreadState_GetDict", ctypes.c_void_p)
+_EVENT = TRACING + 1  # This int says which event a hook is handling. A debugger's jump needs it.
+_MARK = "vthreads.has_rare_fields"
+_any_marked = False
 
 _Data = tuple[int, int, int]  # The dictionary, and the key and sentinel of `threading.local`.
 _BLANK = (0, 0, 0)
@@ -35,9 +48,26 @@ class _Hooks(NamedTuple):
     pointers: list[int]
     loop: object
     task: object
+    event: int
+    origin_depth: int
 
 
 Saved = tuple[_Data, _Hooks | None]
+
+
+def mark_on_call(owner: object, name: str) -> None:
+    """Patch a function that sets a field which `MovableState.in_use` does not cover."""
+
+    def marking(setter: Callable[..., None]) -> Callable[..., None]:
+        def call(*args: object, **kwargs: object) -> None:
+            global _any_marked
+            if any(value is not None for value in (*args, *kwargs.values())):
+                _any_marked = capi.object_at(_dictionary_address())[_MARK] = True
+            setter(*args, **kwargs)
+
+        return call
+
+    wrap(owner, name, marking)
 
 
 class MovableState:
@@ -80,9 +110,16 @@ class MovableState:
         words[_DICTIONARY], local[0], local[1] = new
         return old
 
+    def _has_hooks(self) -> bool:
+        if any(self._hooked):
+            return True
+        dictionary = _any_marked and self.words[_DICTIONARY]
+        return bool(dictionary) and _MARK in capi.object_at(dictionary)
+
     def take(self) -> Saved:
         """Blank the state and return what it held. Each result must be `put` exactly once."""
-        hooks = self._take_hooks() if any(self._hooked) else None
+        is_in_hook = self.section[0] % INSIDE
+        hooks = self._take_hooks() if is_in_hook or self._has_hooks() else None
         return self._swap_data(_BLANK), hooks
 
     def put(self, saved: Saved) -> None:
@@ -107,7 +144,9 @@ class MovableState:
         if THREAD_STATE.cframe is not None:  # This clears 3.11's flag that some hook is set.
             capi.enter_tracing(self.address)
             capi.leave_tracing(self.address)
-        return _Hooks(pointers, loop, task)
+        origin_depth = _get_origin_depth()
+        _set_origin_depth(0)
+        return _Hooks(pointers, loop, task, self.ints[_EVENT], origin_depth)
 
     def _put_hooks(self, hooks: _Hooks) -> None:
         if hooks.loop is not None:
@@ -115,15 +154,20 @@ class MovableState:
             asyncio._set_running_loop(hooks.loop)
             if hooks.task is not None:
                 asyncio._swap_current_task(hooks.loop, hooks.task)
+        self.ints[_EVENT] = hooks.event
+        _set_origin_depth(hooks.origin_depth)
         # Each object goes back before its function.
         for index, word in reversed(list(zip(_HOOKS, hooks.pointers, strict=True))):
             self.words[index] = word
 
     def clear_hooks(self) -> None:
-        if any(self._hooked):
+        if self._has_hooks():
             _settrace(None)
             _setprofile(None)
             _set_asyncgen_hooks(None, None)
+            _set_origin_depth(0)
+            if (asyncio := sys.modules.get("_asyncio")) is not None:
+                asyncio._set_running_loop(None)
 
     @atomic_step
     def clear_data(self) -> None:
@@ -143,7 +187,7 @@ def _check_layout() -> None:
     address = capi.current_thread_state()
     words = capi.words(address, THREAD_STATE_SIZE // capi.WORD)
     ints = words.cast("B").cast("i")
-    dictionary = capi.function("PyThreadState_GetDict", ctypes.c_void_p)()
+    dictionary = _dictionary_address()
     before = ints[TRACING]
     capi.enter_tracing(address)
     during = ints[TRACING]

@@ -8,6 +8,7 @@ in the tripped code, or None.
 
 import contextlib
 import ctypes
+import functools
 import sys
 from collections.abc import Callable
 from opcode import opmap
@@ -18,8 +19,8 @@ from vthreads._cpython import capi, trace_errors
 from vthreads._cpython.async_exceptions import Error
 from vthreads._cpython.interpreter import world_stopped
 from vthreads._cpython.layout import THREAD_STATE
-from vthreads._cpython.patching import original
-from vthreads._cpython.sections import get_ident, is_marked
+from vthreads._cpython.patching import original, wrap
+from vthreads._cpython.sections import atomic, get_ident, is_marked
 from vthreads._cpython.thread_state import PROFILE_FUNCTION, TRACE_FUNCTION, MovableState
 
 OnTrip = Callable[[FrameType], Error | None]
@@ -81,7 +82,14 @@ after_fork = _armed.clear
 if sys.version_info >= (3, 12):
     _monitoring = sys.monitoring
     _EVENTS = _monitoring.events.JUMP | _monitoring.events.PY_START
-    _tools: list[int] = []
+    _TOOL_NAME = "vthreads"
+    _TOOL_IDS = (4, 3, 5, 2, 1, 0)  # Debuggers, coverage and profilers usually take the last four.
+    _get_tool = original(_monitoring.get_tool)
+    _use_tool_id, _free_tool_id = (
+        original(_monitoring.use_tool_id),
+        original(_monitoring.free_tool_id),
+    )
+    _wanted: list[int] = []  # The program is taking or freeing these ids just now.
 
     def _on_event(code: CodeType, source: int, target: int = 0) -> None:
         """A function has begun, or has jumped from `source` to `target`."""
@@ -95,16 +103,48 @@ if sys.version_info >= (3, 12):
         elif error is not None:
             raise error
 
-    def _claim_tool() -> None:
-        """Take an id that debuggers, coverage and profilers do not reserve."""
-        for tool in (4, 3, 5):
+    def _borrow_tool() -> int | None:
+        """An id that the program is not using. It is ours only until the program wants it."""
+        free = [tool for tool in _TOOL_IDS if tool not in _wanted]
+        for tool in sorted(free, key=lambda tool: _get_tool(tool) != _TOOL_NAME):
             with contextlib.suppress(ValueError):  # It is taken, perhaps by another carrier.
-                _monitoring.use_tool_id(tool, "vthreads")
-            if _monitoring.get_tool(tool) == "vthreads":
+                if _get_tool(tool) is None:
+                    _use_tool_id(tool, _TOOL_NAME)
+            if _get_tool(tool) == _TOOL_NAME:
                 _monitoring.register_callback(tool, _monitoring.events.JUMP, _on_event)
                 _monitoring.register_callback(tool, _monitoring.events.PY_START, _on_event)
-                _tools.append(tool)
-                return
+                return tool
+        return None
+
+    @atomic
+    def _give_back(tool: int) -> None:
+        for wire in list(_armed.values()):  # This also waits for any that is being armed.
+            wire.disarm()
+        if _get_tool(tool) == _TOOL_NAME:
+            _monitoring.register_callback(tool, _monitoring.events.JUMP, None)
+            _monitoring.register_callback(tool, _monitoring.events.PY_START, None)
+            _free_tool_id(tool)
+
+    def _giving_way(function: Callable[..., None]) -> Callable[..., None]:
+        def call(tool: int, /, *args: object) -> None:
+            _wanted.append(tool)
+            try:
+                if isinstance(tool, int) and tool in _TOOL_IDS:
+                    _give_back(tool)
+                function(tool, *args)
+            finally:
+                _wanted.remove(tool)
+
+        return call
+
+    def _hiding_ours(function: Callable[[int], str | None]) -> Callable[[int], str | None]:
+        return lambda tool, /: None if (name := function(tool)) == _TOOL_NAME else name
+
+    @functools.cache
+    def _share_tool_ids() -> None:
+        for name in ("use_tool_id", "free_tool_id", "clear_tool_id"):
+            wrap(_monitoring, name, _giving_way)
+        wrap(_monitoring, "get_tool", _hiding_ours)
 
     def _is_worth_wiring(code: CodeType) -> bool:
         """The runtime's own code is brief, and is mostly run inside sections."""
@@ -116,16 +156,20 @@ if sys.version_info >= (3, 12):
         def __init__(self, state: MovableState, on_trip: OnTrip, mutex: Guard) -> None:
             super().__init__(state, on_trip, mutex)
             self._wired: list[CodeType] = []
-            if not _tools:
-                _claim_tool()
+            self._tool = 0  # It is the id that `_wired` were wired with.
+            _share_tool_ids()
 
         def arm(self, tries: int) -> None:
             """A short callee may return before it jumps, so each try wires more of its callers."""
             with self._mutex:
                 _armed[self._ident] = self
                 stack = [code for code, _ in self.stack(24) if _is_worth_wiring(code)]
-                for code in stack[: 2 * tries] if _tools else ():
-                    _monitoring.set_local_events(_tools[0], code, _EVENTS)
+                tool = self._tool if self._wired else _borrow_tool()
+                if tool is None:  # The program has all six.
+                    return
+                self._tool = tool
+                for code in stack[: 2 * tries]:
+                    _monitoring.set_local_events(tool, code, _EVENTS)
                     if code not in self._wired:
                         self._wired.append(code)
 
@@ -134,8 +178,9 @@ if sys.version_info >= (3, 12):
                 _armed.pop(self._ident, None)
                 while self._wired:
                     code = self._wired.pop()
-                    if not any(code in other._wired for other in list(_armed.values())):
-                        _monitoring.set_local_events(_tools[0], code, 0)
+                    others = [wire for wire in list(_armed.values()) if wire._tool == self._tool]
+                    if not any(code in other._wired for other in others):
+                        _monitoring.set_local_events(self._tool, code, 0)
 
 else:
     _POINTER = ctypes.c_void_p

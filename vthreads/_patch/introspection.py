@@ -7,26 +7,46 @@ from collections.abc import Callable
 from functools import partial
 from types import FrameType
 
+from vthreads._config import PACKAGE
 from vthreads._core import (
     call_on_mount,
     carrier_of,
     current_task,
     innermost_frames,
     known_hosts,
+    parked_frame,
     runtime,
     shadows,
 )
 from vthreads._cpython import async_exceptions
 from vthreads._cpython.patching import wrap
+from vthreads._cpython.thread_state import mark_on_call
+from vthreads._cpython.threads import stdlib
 from vthreads._errors import Interrupted
 from vthreads._os.unpatched import get_ident
+from vthreads._patch.imports import when_imported
+
+
+def _programs_own(frame: FrameType | None) -> FrameType | None:
+    """Skip the runtime's innermost frames, which stand for what is a C call on an OS thread."""
+    while frame is not None and frame.f_code.co_filename.startswith(PACKAGE):
+        frame = frame.f_back
+    return frame
 
 
 def _current_frames(original: Callable[[], dict[int, FrameType]]) -> Callable[..., object]:
     def current_frames() -> dict[int, FrameType]:
         running = original()
         running[get_ident()] = sys._getframe(1)
-        return innermost_frames(running)
+        found = {}
+        for ident, frame in innermost_frames(running).items():
+            if own := _programs_own(frame):
+                found[ident] = own
+            elif task := runtime.find(ident):  # It has not started, or its call is compensated.
+                found[ident] = _programs_own(parked_frame(task)) or frame
+            elif ident in stdlib._active:  # Otherwise it is one of the runtime's own OS threads.
+                found[ident] = frame
+        return found
 
     return current_frames
 
@@ -79,6 +99,9 @@ def _set_async_exception(ident: int, error: async_exceptions.Error | None) -> bo
 def install() -> None:
     wrap(sys, "_settraceallthreads", partial(_on_all_threads, setter=sys.settrace))
     wrap(sys, "_setprofileallthreads", partial(_on_all_threads, setter=sys.setprofile))
+    mark_on_call(sys, "set_asyncgen_hooks")
+    mark_on_call(sys, "set_coroutine_origin_tracking_depth")
+    when_imported("_asyncio", lambda module: mark_on_call(module, "_set_running_loop"))
     async_exceptions.intercept(_set_async_exception)
     wrap(sys, "_current_frames", _current_frames)
     wrap(signal, "pthread_kill", _on_os_thread)
