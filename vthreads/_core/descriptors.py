@@ -37,6 +37,7 @@ class _SharedDuplicate:
         if not self.users:
             self._close()
 
+    @atomic
     def _close(self) -> None:
         with contextlib.suppress(IndexError):
             os.close(self._open.pop())

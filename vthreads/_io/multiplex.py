@@ -2,20 +2,34 @@
 
 In C the descriptors are read once, so what other threads do to the lists, the objects in them or a
 poll object does not reach a call in progress. The same holds here.
+
+A carrier's poller cannot wait for every descriptor. It always reports a hang-up, which `select`
+ignores in two of its lists. And it would use up the event of a file such as /proc/mounts, which
+tells only the first to ask. A call with such a descriptor waits on a compensating carrier.
 """
 
 import errno
+import math
 import operator
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol, Self, TypeVar
+from stat import S_ISREG
+from typing import Any, Protocol, Self, SupportsFloat, SupportsIndex, TypeVar
 
-from vthreads._core import Duplicate, before_close, current_host, wait_fd, wait_fds
+from vthreads._core import (
+    Duplicate,
+    before_close,
+    blocking_unbounded,
+    current_host,
+    wait_fd,
+    wait_fds,
+)
 from vthreads._cpython import objects
 from vthreads._io.readiness import is_ready
 from vthreads._os import unpatched
 from vthreads._os.poller import READ, URGENT, WRITE
-from vthreads._os.unpatched import monotonic
+from vthreads._os.unpatched import monotonic, os
+from vthreads._sync.waits import wait_until
 
 
 class _Queue(Protocol):
@@ -34,11 +48,16 @@ class _Queue(Protocol):
 
 Answer = TypeVar("Answer", bound=Sequence[object])
 _select: Callable[..., Sequence[list[object]]] = unpatched.select.select
-_polling: set[int] = set()  # ids of the poll objects that some thread is parked in
+_polling: set[int] = set()  # It has the id of each poll object that a thread is parked in.
+_compensated: set[int] = (
+    set()
+)  # It has each epoll descriptor that watches one of the kernel's files.
+_SLICE = 0.05  # A compensated wait looks for an interrupt this often.
 _LONGEST = 9_223_372_036  # CPython counts nanoseconds in 64 bits, which hold this many seconds.
 # From 3.15 `poll` calls `ppoll`, whose timeout is not a C int of milliseconds.
 _HAS_PPOLL = sys.version_info >= (3, 15) and sys.platform != "darwin"
-_LONGEST_POLL = 1000 * _LONGEST if _HAS_PPOLL else 2**31 - 1
+_LARGEST_INT = 2**31 - 1
+_LONGEST_POLL = 1000 * _LONGEST if _HAS_PPOLL else _LARGEST_INT
 
 
 def _parks() -> bool:
@@ -47,29 +66,56 @@ def _parks() -> bool:
     return bool(host.cooperative) and host.task is not getattr(host, "idle_task", None)
 
 
-def _waiting_time(timeout: Any, longest: float) -> float | None:
-    """`timeout` as a number, if it is a valid positive one; anything else is for C to handle."""
+def _number(timeout: object) -> float:
+    """`timeout` as C would read it. One that C refuses becomes 0, which is also left to C."""
+    if isinstance(timeout, (float, int)):
+        return timeout
+    if isinstance(timeout, SupportsIndex):
+        return operator.index(timeout)
+    if sys.version_info >= (3, 15) and isinstance(timeout, SupportsFloat):
+        return float(timeout)
+    return 0
+
+
+def _in_whole_milliseconds(seconds: float) -> float:
+    """Round up, as C does. A loop with a tiny timeout relies on that in order to sleep."""
+    return max(math.ceil(round(1000 * seconds, 6)), 1) / 1000
+
+
+def _is_kernel_file(fd: int, events: int) -> bool:
+    """Whether this is a wait for a change in a file of /proc, /sys or a cgroup."""
+    if events & READ or (events & WRITE and not events & URGENT):
+        return False
     try:
-        length = timeout if isinstance(timeout, float) else operator.index(timeout)
-    except TypeError:
-        return None
-    return length if 0 < length <= longest else None
+        status = os.fstat(fd)
+    except OSError:
+        return False
+    return S_ISREG(status.st_mode) and not status.st_blocks
 
 
-def _is_negative(timeout: object) -> bool:
-    return isinstance(timeout, (int, float)) and -(2**31) <= timeout < 0
+def _compensate(ask: Callable[[float], Answer], deadline: float | None, on: str) -> Answer:
+    """Let the kernel do the waiting. `ask(seconds)` makes the call with that timeout."""
+    while True:
+        wait_until(0, on)  # This raises any pending interrupt.
+        seconds = _SLICE if deadline is None else min(max(deadline - monotonic(), 0), _SLICE)
+        answer = blocking_unbounded(ask, seconds)
+        if any(answer) or seconds < _SLICE:
+            return answer
 
 
 def _repeat(
-    ask: Callable[[], Answer], files: dict[int, int], seconds: float | None, on: str
+    ask: Callable[[float], Answer], files: dict[int, int], seconds: float | None, on: str
 ) -> Answer:
-    """The first asking has found nothing."""
+    """Make the rest of a call that has found nothing ready so far."""
     deadline = None if seconds is None else monotonic() + seconds
-    while True:
+    can_park = not any(_is_kernel_file(fd, events) for fd, events in files.items())
+    while can_park:
         wait_fds(files, deadline, on)
-        answer = ask()
+        answer = ask(0)
         if any(answer) or (deadline is not None and monotonic() >= deadline):
             return answer
+        can_park = not any(is_ready(fd, 0) for fd in files)  # Only a hang-up or an error counts.
+    return _compensate(ask, deadline, on)
 
 
 def select(
@@ -79,8 +125,8 @@ def select(
     timeout: object = None,
     /,
 ) -> Sequence[list[object]]:
-    seconds = _waiting_time(timeout, _LONGEST)
-    if not _parks() or (seconds is None and timeout is not None):
+    seconds = None if timeout is None else _number(timeout)
+    if not _parks() or not (seconds is None or 0 < seconds <= _LONGEST):
         return _select(readers, writers, urgent, timeout)
     given: list[list[Any]] = [
         each if type(each) is list else list(each) for each in (readers, writers, urgent)
@@ -95,9 +141,9 @@ def select(
         for fd in group:
             files[fd] = files.get(fd, 0) | events
 
-    def ask() -> tuple[list[object], ...]:
+    def ask(seconds: float) -> tuple[list[object], ...]:
         try:
-            ready = _select(*numbers, 0)
+            ready = _select(*numbers, seconds)
         except OSError as error:
             if error.errno != errno.EBADF:
                 raise
@@ -113,9 +159,8 @@ def select(
 def poll(poller: "unpatched.select.poll", timeout: float | None = None, /) -> list[tuple[int, int]]:
     if id(poller) in _polling:
         raise RuntimeError("concurrent poll() invocation")
-    milliseconds = _waiting_time(timeout, _LONGEST_POLL)
-    endless = timeout is None or _is_negative(timeout)
-    if not _parks() or not (milliseconds or endless):
+    milliseconds = -1 if timeout is None else _number(timeout)
+    if not _parks() or not 0 < abs(milliseconds) <= _LONGEST_POLL:
         return unpatched.poll(poller, timeout)
     if answer := unpatched.poll(poller, 0):
         return answer
@@ -123,10 +168,12 @@ def poll(poller: "unpatched.select.poll", timeout: float | None = None, /) -> li
     snapshot = unpatched.select.poll()
     for fd, events in files.items():
         snapshot.register(fd, events)
+    seconds = None if milliseconds < 0 else milliseconds / 1000
+    if seconds is not None and not _HAS_PPOLL:
+        seconds = _in_whole_milliseconds(seconds)
     _polling.add(id(poller))
     try:
-        seconds = milliseconds and milliseconds / 1000
-        return _repeat(lambda: unpatched.poll(snapshot, 0), files, seconds, "poll")
+        return _repeat(lambda limit: unpatched.poll(snapshot, 1000 * limit), files, seconds, "poll")
     finally:
         _polling.discard(id(poller))
 
@@ -151,22 +198,41 @@ def _repeat_on(
 
 def epoll_poll(method: Callable[..., Answer]) -> Callable[..., Answer]:
     def poll(poller: _Queue, /, timeout: object = None, maxevents: int = -1) -> Answer:
-        seconds = _waiting_time(timeout, (2**31 - 1) / 1000)
-        if not _parks() or not (seconds or timeout is None or _is_negative(timeout)):
+        length = -1 if timeout is None else _number(timeout)
+        # C rounds up, so a negative timeout of under a millisecond is 0.
+        if not _parks() or not 0 < abs(length) <= _LARGEST_INT / 1000 or -0.001 < length < 0:
             return method(poller, timeout, maxevents)
-        return method(poller, 0, maxevents) or _repeat_on(
-            poller, lambda queue: method(queue, 0, maxevents), seconds, "epoll"
-        )
+        if answer := method(poller, 0, maxevents):
+            return answer
+        seconds = None if length < 0 else _in_whole_milliseconds(length)
+        if _compensated and poller.fileno() in _compensated:
+            deadline = None if seconds is None else monotonic() + seconds
+            return _compensate(lambda limit: method(poller, limit, maxevents), deadline, "epoll")
+        return _repeat_on(poller, lambda queue: method(queue, 0, maxevents), seconds, "epoll")
 
     return poll
+
+
+def epoll_register(method: Callable[..., None]) -> Callable[..., None]:
+    """Wrap `register` or `modify`, to notice a file whose events only this epoll may ask for."""
+
+    def register(poller: _Queue, /, *args: Any, **kwargs: Any) -> None:
+        method(poller, *args, **kwargs)
+        events = operator.index(args[1] if len(args) > 1 else kwargs.get("eventmask", READ))
+        if not events & READ:
+            file = args[0] if args else kwargs["fd"]
+            if _is_kernel_file(file if isinstance(file, int) else file.fileno(), events):
+                _compensated.add(poller.fileno())
+
+    return register
 
 
 def kqueue_control(method: Callable[..., Answer]) -> Callable[..., Answer]:
     def control(
         queue: _Queue, changes: object, maxevents: int, timeout: object = None, /
     ) -> Answer:
-        seconds = _waiting_time(timeout, _LONGEST)
-        if not _parks() or not maxevents or (seconds is None and timeout is not None):
+        seconds = None if timeout is None else _number(timeout)
+        if not _parks() or not maxevents or not (seconds is None or 0 < seconds <= _LONGEST):
             return method(queue, changes, maxevents, timeout)
         return method(queue, changes, maxevents, 0) or _repeat_on(
             queue, lambda queue: method(queue, None, maxevents, 0), seconds, "kqueue"
@@ -178,6 +244,7 @@ def kqueue_control(method: Callable[..., Answer]) -> Callable[..., Answer]:
 def closing(method: Callable[[_Queue], None]) -> Callable[[_Queue], None]:
     def close(queue: _Queue, /) -> None:
         if not queue.closed:
+            _compensated.discard(queue.fileno())
             before_close(queue.fileno())
         method(queue)
 

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Sequence
 from typing import Protocol
 
+from vthreads._cpython.sections import atomic
 from vthreads._os.unpatched import os, select
 
 READ, WRITE, URGENT = select.POLLIN, select.POLLOUT, select.POLLPRI
@@ -44,6 +45,7 @@ class Bell:
         with contextlib.suppress(BlockingIOError):
             os.read(self.fd, 4096)
 
+    @atomic
     def close(self) -> None:
         opened = {self.fd, self._write_end} - {-1}
         self.fd = self._write_end = -1

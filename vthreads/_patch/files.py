@@ -6,6 +6,7 @@ import sys
 
 from vthreads._cpython.patching import rebind, replace, wrap
 from vthreads._io.files import buffered, os_calls, raw_files
+from vthreads._io.net import sendfile
 
 _READING = ("read", "read1", "readinto", "readinto1", "peek")
 _LINES = ("readline", "__next__")
@@ -34,8 +35,9 @@ def install(all_files: bool) -> None:
     if not all_files:
         return
 
-    for name in ("read", "pread", "readv", "preadv", "write", "writev", "sendfile"):
+    for name in ("read", "pread", "readv", "preadv", "write", "writev"):
         replace(os, name, getattr(os_calls, name))
+    replace(os, "sendfile", sendfile.os_sendfile)
     replace(os, "open", os_calls.open_)
     wrap(os, "readinto", os_calls.readinto)
     wrap(os, "fsync", os_calls.sync)

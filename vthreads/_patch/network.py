@@ -80,6 +80,7 @@ def install() -> None:
     when_imported("_posixsubprocess", lambda m: wrap(m, "fork_exec", socket_lifetime.spawning))
 
     wrap(_socket.socket, "setsockopt", socket_modes.watching_options)
+    wrap(socket.socket, "__init__", socket_modes.watching_adoption)
     wrap(os, "set_blocking", socket_modes.watching_mode(None))
     when_imported("fcntl", _patch_fcntl)
     socket_modes.inspect_existing_sockets()

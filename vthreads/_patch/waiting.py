@@ -18,6 +18,8 @@ def install() -> None:
     replace(unpatched.PollType, "poll", multiplex.poll)
     if hasattr(select, "epoll"):
         wrap(select.epoll, "poll", multiplex.epoll_poll)
+        wrap(select.epoll, "register", multiplex.epoll_register)
+        wrap(select.epoll, "modify", multiplex.epoll_register)
         wrap(select.epoll, "close", multiplex.closing)
     if hasattr(select, "kqueue"):
         wrap(select.kqueue, "control", multiplex.kqueue_control)

@@ -12,25 +12,23 @@ from __future__ import annotations
 
 import errno
 import select
-import termios
 from collections.abc import Callable, Sequence
 from io import BytesIO
-from stat import S_ISBLK, S_ISCHR, S_ISREG
+from stat import S_ISBLK, S_ISCHR, S_ISFIFO, S_ISREG, S_ISSOCK
 from typing import TYPE_CHECKING, TypeVar
 
 from vthreads import _core
 from vthreads._core import (
-    Duplicate,
     Shield,
     blocking,
     blocking_unbounded,
     current_host,
     lifecycle,
-    wait_fd,
 )
 from vthreads._cpython.buffers import blank_bytes
+from vthreads._io.files import streams
 from vthreads._io.files.pace import transfers
-from vthreads._io.readiness import is_ready
+from vthreads._io.readiness import is_ready, is_shut_down
 from vthreads._os import nowait
 from vthreads._os.nowait import NOWAIT, UNSUPPORTED
 from vthreads._os.poller import READ, WRITE
@@ -45,6 +43,7 @@ T = TypeVar("T")
 _readv, _writev, _preadv = os.readv, os.writev, os.preadv
 _TERMINAL_ROOM = 256  # A terminal that polls as writable is sure to take this many bytes.
 HUGE = 1 << 24  # Even from the cache, moving this many bytes takes a whole time slice.
+_WRITTEN = "_vthreads_written"
 _MEMORY_DEVICES = 1  # This is Linux's major number for /dev/zero, /dev/urandom and the like.
 
 # Where we check readiness and then make a call that could block, one of these locks covers both
@@ -108,28 +107,18 @@ def _read_plainly(fd: int, buffers: Sequence[ReadableBuffer], offset: int) -> in
     return count
 
 
-def _wait(fd: int, events: int, duplicates: list[Duplicate]) -> int:
-    """Return the descriptor to go on with. The caller clears `duplicates` when it ends."""
-    outcome = wait_fd(fd, events, None, fd)
-    if isinstance(outcome, Duplicate):
-        duplicates.append(outcome)
-        return outcome.fd
-    return fd
-
-
 def read_into(fd: int, buffers: Sequence[ReadableBuffer], size: int, offset: int = -1) -> int:
     """Read as `readv` does, or as `preadv` does at `offset`. `size` is the buffers' total."""
     if size >= HUGE and S_ISREG(os.fstat(fd).st_mode):
         return on_disk(fd, _read_plainly, fd, buffers, offset)
     count = _read_unless_empty(fd, buffers, size, offset)
     if count is None:
-        duplicates: list[Duplicate] = []
+        waits = streams.Waits(fd, READ)
         try:
             while count is None:
-                fd = _wait(fd, READ, duplicates)
-                count = _read_unless_empty(fd, buffers, size, offset)
+                count = _read_unless_empty(waits.wait(), buffers, size, offset)
         finally:
-            duplicates.clear()
+            waits.end()
     return count
 
 
@@ -160,15 +149,23 @@ def _read_unless_empty(
         return paced(fd, size, _read_plainly, fd, buffers, offset)
     if count >= 0:
         return count
-    if offset >= 0 or not os.get_blocking(fd):
+    if offset >= 0 or not os.get_blocking(fd) or (S_ISSOCK(mode) and is_shut_down(fd)):
         return _read_plainly(fd, buffers, offset)
-    if not supported:
-        with _turns[status.st_ino % len(_turns)]:
-            if is_ready(fd, READ):
-                return _read_plainly(fd, buffers, offset)
-        if _has_own_timeout(fd):
-            return blocking_unbounded(_read_plainly, fd, buffers, offset)
-    return None
+    return None if supported else _read_if_ready(fd, status, buffers, size)
+
+
+def _read_if_ready(
+    fd: int, status: os.stat_result, buffers: Sequence[ReadableBuffer], size: int
+) -> int | None:
+    """Read a stream that has no call that never waits. Return None if it has nothing yet."""
+    with _turns[status.st_ino % len(_turns)]:
+        ready = is_ready(fd, READ)
+        compensates = S_ISCHR(status.st_mode) and streams.terminal_decides(fd, status, size, ready)
+        if ready and not compensates:
+            return _read_plainly(fd, buffers, -1)
+        if S_ISFIFO(status.st_mode):
+            return streams.try_fifo(fd, os.O_RDONLY, lambda own: _read_plainly(own, buffers, -1))
+    return blocking_unbounded(_read_plainly, fd, buffers, -1) if compensates else None
 
 
 def _ends_at(fd: int, status: os.stat_result, offset: int) -> bool:
@@ -197,11 +194,6 @@ def _read_rest(fd: int, buffers: Sequence[ReadableBuffer], count: int, offset: i
     finally:
         for view in rest:  # The caller may want to resize its buffer at once.
             view.release()
-
-
-def _has_own_timeout(fd: int) -> bool:
-    """Whether this is a terminal whose reads return even if nothing is typed."""
-    return os.isatty(fd) and termios.tcgetattr(fd)[6][termios.VMIN] == 0
 
 
 def read(fd: int, size: int, offset: int = -1) -> bytes:
@@ -248,25 +240,37 @@ def _write_all(
     fd: int, buffers: Sequence[ReadableBuffer], size: int, write_some: Callable[..., int]
 ) -> int:
     """Write everything, as a blocking `writev` does. An error after a part just ends it."""
-    duplicates: list[Duplicate] = []
+    waits = None
     written = 0
     try:
         while True:
             try:
                 count = write_some(fd, buffers)
             except BlockingIOError:
-                fd = _wait(fd, WRITE, duplicates)
+                waits = waits or streams.Waits(fd, WRITE)
+                fd = waits.wait()
                 continue
-            except OSError:
-                if written:
-                    return written
-                raise
             written += count
             if written >= size:
                 return written
             buffers = _after(buffers, count)
+            if waits is not None:
+                waits.restart()
+    except BaseException as error:
+        if not written:
+            raise
+        if isinstance(error, OSError) and error.errno is not None:
+            return written
+        vars(error)[_WRITTEN] = written
+        raise
     finally:
-        duplicates.clear()
+        if waits is not None:
+            waits.end()
+
+
+def written_before(error: BaseException) -> int:
+    """How many bytes the `write` that has just raised `error` had written. It answers once."""
+    return int(vars(error).pop(_WRITTEN, 0))
 
 
 def _write_without_waiting(fd: int, buffers: Sequence[ReadableBuffer]) -> int:
@@ -280,8 +284,13 @@ def _write_piece(fd: int, buffers: Sequence[ReadableBuffer]) -> int:
     for view in _after(buffers, 0):
         piece.append(view[:room])
         room -= len(piece[-1])
-    with _turns[os.fstat(fd).st_ino % len(_turns)]:
-        if not is_ready(fd, WRITE):
-            raise BlockingIOError
-        count: int = _writev(fd, piece)
-        return count
+    status = os.fstat(fd)
+    count = None
+    with _turns[status.st_ino % len(_turns)]:
+        if is_ready(fd, WRITE):
+            count = _writev(fd, piece)
+        elif S_ISFIFO(status.st_mode):
+            count = streams.try_fifo(fd, os.O_WRONLY, lambda own: _writev(own, piece))
+    if count is None:
+        raise BlockingIOError
+    return count

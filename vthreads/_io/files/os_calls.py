@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 _open, _pread, _readv = os.open, os.pread, os.readv
 _preadv, _writev, _dup2 = os.preadv, os.writev, os.dup2
-_sendfile: Callable[..., int] = os.sendfile
 _paced_stat, _paced_open = pace.metadata.wrap(os.stat), pace.metadata.wrap(_open)
 LARGEST_READ = 0x7FFF_F000  # Linux moves no more than this in one call.
 
@@ -141,7 +140,3 @@ def sync(original: Callable[..., None]) -> Callable[..., None]:
         return descriptors.on_disk(fd if type(fd) is int else -1, original, fd)
 
     return call
-
-
-def sendfile(*args: object, **kwargs: object) -> int:
-    return blocking_unbounded(_sendfile, *args, **kwargs)

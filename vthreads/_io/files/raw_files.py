@@ -14,7 +14,16 @@ from io import BufferedReader, FileIO
 from stat import S_IFIFO, S_IFREG, S_ISREG
 from typing import TYPE_CHECKING, Any, cast
 
-from vthreads._core import blocking, blocking_unbounded, current_host
+from vthreads._core import (
+    atomic,
+    blocking,
+    blocking_unbounded,
+    current_host,
+    current_task,
+    postpone,
+    raise_later,
+)
+from vthreads._errors import Interrupted
 from vthreads._io.files import buffered, descriptors
 from vthreads._io.files.descriptors import HUGE, read_into
 from vthreads._io.files.os_calls import LARGEST_READ, before_close, ordinary, size_of, status_of
@@ -94,10 +103,24 @@ def close(self: _File, /) -> None:
     _close(self)
 
 
+# A buffered stream takes an exception from `readinto` or `write` to mean that no data has moved,
+# and would lose data or write it twice. So no signal handler may run between the system call and
+# the return: the call is either the last step, or is made in an atomic section.
+
+
+def _as_last_step(method: Callable[..., int], self: _File, buffer: ReadableBuffer) -> int:
+    (count,) = map(method, (self,), (buffer,))  # CPython runs handlers after a call, but not here.
+    return count
+
+
 def readinto(self: _File, buffer: WriteableBuffer, /) -> int | None:
-    host = current_host()
-    if not host.cooperative or not _readable(self):
-        return _readinto(self, buffer)
+    if current_host().cooperative and _readable(self):
+        return _readinto_cooperatively(self, buffer)
+    return _as_last_step(_readinto, self, buffer)
+
+
+@atomic
+def _readinto_cooperatively(self: _File, buffer: WriteableBuffer) -> int | None:
     if type(buffer) is memoryview and buffer.c_contiguous and not buffer.readonly:
         size = buffer.nbytes
     else:
@@ -144,7 +167,7 @@ def read(self: _File, size: int | None = -1, /) -> bytes | None:
         return None
 
 
-def readall(self: _File, /) -> bytes:
+def readall(self: _File, /) -> bytes | None:
     host = current_host()
     if not host.cooperative:
         return _readall(self)
@@ -164,10 +187,10 @@ def readall(self: _File, /) -> bytes:
         rest = _read_to_end(self)
     else:
         rest = buffered.may_park(self._vthreads_reader, _read_to_end, self)
-    return start + rest if start else rest
+    return start + (rest or b"") if start else rest
 
 
-def _read_to_end(self: _File) -> bytes:
+def _read_to_end(self: _File) -> bytes | None:
     fd = _fileno(self)
     status = os.fstat(fd)
     size = _STREAM_CHUNK
@@ -176,21 +199,42 @@ def _read_to_end(self: _File) -> bytes:
     elif not os.get_blocking(fd):
         return _readall(self)
     chunks = []
-    while chunk := descriptors.read(_fileno(self), size):
-        chunks.append(chunk)
-        size = 512 if len(chunks) == 1 and len(chunk) == size else _STREAM_CHUNK
+    try:
+        while chunk := descriptors.read(_fileno(self), size):
+            chunks.append(chunk)
+            size = 512 if len(chunks) == 1 and len(chunk) == size else _STREAM_CHUNK
+    except BlockingIOError:  # A socket's timeout has run out.
+        if not chunks:
+            return None
     return b"".join(chunks)
 
 
 def write(self: _File, data: ReadableBuffer, /) -> int | None:
-    host = current_host()
-    if host.cooperative and _writable(self):
-        size = len(data) if type(data) is bytes else size_of([data], writable=False)
-        if size and self._vthreads_size >= 0:
-            return descriptors.paced(_fileno(self), size, _write, self, data)
-        if size:
-            return descriptors.write(_fileno(self), [data], size, _write, self, data)
-    return _write(self, data)
+    if current_host().cooperative and _writable(self):
+        return _write_cooperatively(self, data)
+    return _as_last_step(_write, self, data)
+
+
+@atomic
+def _write_cooperatively(self: _File, data: ReadableBuffer) -> int | None:
+    size = len(data) if type(data) is bytes else size_of([data], writable=False)
+    if not size:
+        return _write(self, data)
+    if self._vthreads_size >= 0:
+        return descriptors.paced(_fileno(self), size, _write, self, data)
+    try:
+        return descriptors.write(_fileno(self), [data], size, _write, self, data)
+    except BaseException as error:
+        if written := descriptors.written_before(error):
+            # As in the kernel, the count comes first and the exception follows.
+            if isinstance(error, Interrupted):
+                postpone(error)
+            else:
+                raise_later(current_task(), error)
+            return written
+        if isinstance(error, BlockingIOError):  # A socket's timeout has run out.
+            return None
+        raise
 
 
 # A small cached file that is opened, read whole and closed never waits, so its reader needs no

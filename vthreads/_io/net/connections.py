@@ -16,10 +16,10 @@ from vthreads._core import Host, atomic, blocking_unbounded, current_host, lifec
 from vthreads._cpython.twin import Twin
 from vthreads._io.net.names import resolved
 from vthreads._io.net.socket_call import call, error_of, repeat, require_ready
-from vthreads._io.net.socket_modes import fileno, timeout_in_c
+from vthreads._io.net.socket_modes import fileno, kernel_timeout, timeout_in_c
 from vthreads._io.readiness import is_ready
 from vthreads._os.poller import READ, WRITE
-from vthreads._os.unpatched import os
+from vthreads._os.unpatched import monotonic, os
 from vthreads._sync.lock import Lock
 from vthreads._sync.waits import poll_until
 
@@ -68,7 +68,10 @@ def _establish(host: Host, sock: _socket.socket, address: object) -> int:
     code = _begin(sock, address)
     # A Unix listener's backlog is full, and `poll` cannot tell when it has room.
     if code == errno.EAGAIN and blocks:
-        return poll_until(lambda: {_begin(sock, address)} - {errno.EAGAIN}, sock).pop()
+        limit = kernel_timeout(fileno(sock), WRITE)
+        deadline = None if limit is None else monotonic() + limit
+        codes = poll_until(lambda: {_begin(sock, address)} - {errno.EAGAIN}, sock, deadline)
+        return codes.pop() if codes else code
     if code != errno.EINPROGRESS and not (code == errno.EALREADY and blocks):
         return code
     try:

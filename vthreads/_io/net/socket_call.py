@@ -14,7 +14,8 @@ from vthreads._core import Duplicate, FileWaiter, Host, atomic, reactor_of
 from vthreads._cpython.twin import Twin, borrow, give_back
 from vthreads._io.net import socket_modes
 from vthreads._io.net.socket_modes import fileno, timeout_in_c, timeout_of
-from vthreads._io.readiness import is_ready
+from vthreads._io.readiness import is_ready, is_shut_down, pause_if_stuck
+from vthreads._os.poller import READ
 from vthreads._os.unpatched import monotonic, os
 
 T = TypeVar("T")
@@ -55,6 +56,13 @@ def _attempt_on(
         return attempt(twin, *args)
     finally:
         give_back(twin)
+
+
+def _without_dontwait(args: tuple[object, ...]) -> tuple[object, ...]:
+    """A receiving method's last argument is its flags."""
+    if args and isinstance(flags := args[-1], int):
+        return (*args[:-1], flags & ~_socket.MSG_DONTWAIT)
+    return args
 
 
 @atomic
@@ -99,6 +107,9 @@ def repeat(
                     fd = duplicate.fd
             if not woken:
                 raise TimeoutError("timed out") if timeout else error_of(errno.EAGAIN)
+            if events == READ and timeout is None and is_shut_down(fd):
+                args = _without_dontwait(args)
+            pause_if_stuck(fd, events, deadline, sock)
         raise error_of(errno.EBADF)
     finally:
         duplicate = None  # Otherwise a traceback would keep the file open.

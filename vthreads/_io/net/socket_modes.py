@@ -16,13 +16,14 @@ from typing import Any
 
 from vthreads._cpython.twin import Twin
 from vthreads._io.calls import Policy
+from vthreads._io.net import low_water
 from vthreads._os.poller import READ, WRITE
 from vthreads._os.unpatched import os
 
 HELD = "_vthreads_tls"  # In this attribute a TLS socket keeps the timeout that its user sees.
 fileno = _socket.socket.fileno
 timeout_in_c = _socket.socket.gettimeout
-_OPTIONS = (_socket.SO_RCVTIMEO, _socket.SO_SNDTIMEO, _socket.SO_LINGER)
+_OPTIONS = (_socket.SO_RCVTIMEO, _socket.SO_SNDTIMEO, _socket.SO_LINGER, _socket.SO_RCVLOWAT)
 
 kernel_timeouts_used = False
 lingering_used = False
@@ -58,15 +59,38 @@ def lingers(fd: int) -> bool:
         return False
 
 
-def inspect_existing_sockets() -> None:
+def _inspect(sock: _socket.socket) -> None:
+    """Look for modes that a socket got before patching, or in another process."""
     global kernel_timeouts_used, lingering_used
+    fd = fileno(sock)
+    lingering_used |= lingers(fd)
+    low_water.notice(sock)
+    with contextlib.suppress(OSError):  # It may be closed.
+        for events in (READ, WRITE) if timeout_in_c(sock) is None else ():
+            kernel_timeouts_used |= kernel_timeout(fd, events) is not None
+
+
+def inspect_existing_sockets() -> None:
     for found in gc.get_referrers(socket.socket, *socket.socket.__subclasses__()):
         if issubclass(type(found), socket.socket):
-            fd = fileno(found)
-            lingering_used |= lingers(fd)
-            with contextlib.suppress(OSError):  # It may be closed.
-                for events in (READ, WRITE) if timeout_in_c(found) is None else ():
-                    kernel_timeouts_used |= kernel_timeout(fd, events) is not None
+            _inspect(found)
+
+
+def watching_adoption(original: Callable[..., None]) -> Callable[..., None]:
+    """Wrap `socket.__init__`, since a descriptor may have come from another process."""
+
+    def init(
+        self: _socket.socket,
+        family: int = -1,
+        type: int = -1,
+        proto: int = -1,
+        fileno: int | None = None,
+    ) -> None:
+        original(self, family, type, proto, fileno)
+        if fileno is not None and proto == -1:  # `accept` and `socketpair` give the protocol.
+            _inspect(self)
+
+    return init
 
 
 def notice_changeable(fd: int) -> None:
@@ -81,7 +105,9 @@ def watching_options(original: Callable[..., None]) -> Callable[..., None]:
         global kernel_timeouts_used, lingering_used
         original(sock, *args)
         if args[1] in _OPTIONS and args[0] == _socket.SOL_SOCKET:
-            if args[1] != _socket.SO_LINGER:
+            if args[1] == _socket.SO_RCVLOWAT:
+                low_water.notice(sock)
+            elif args[1] != _socket.SO_LINGER:
                 kernel_timeouts_used = True
             elif lingers(fileno(sock)):
                 lingering_used = True

@@ -8,12 +8,13 @@ from typing import TypeVar
 from vthreads._core import current_host, wait_fd
 from vthreads._os.pidfd import pidfd_open
 from vthreads._os.poller import READ
-from vthreads._os.unpatched import os
+from vthreads._os.unpatched import monotonic, os
 from vthreads._sync.waits import poll_until
 
 T = TypeVar("T")
 Status = TypeVar("Status", bound=tuple[object, ...])
 _waitpid = os.waitpid
+_FIRST_LOOK, _LONGEST_LOOK = 0.005, 1.0  # These are seconds between looks for a traced stop.
 _watching: list[None] = []  # It has an entry for each open pidfd.
 
 
@@ -29,8 +30,11 @@ def _await(attempt: Callable[[], T | None], pid: int) -> T | None:
     if result is None and (fd := _pidfd(operator.index(pid))) is not None:
         _watching.append(None)
         try:
-            if (result := attempt()) is None:
-                wait_fd(fd, READ, None, f"child process {pid}")
+            # A pidfd tells only of an exit, but a traced child's stops end the wait too.
+            pause, has_exited = _FIRST_LOOK, False
+            while (result := attempt()) is None and not has_exited:
+                has_exited = bool(wait_fd(fd, READ, monotonic() + pause, f"child process {pid}"))
+                pause = min(1.5 * pause, _LONGEST_LOOK)
         finally:
             _watching.pop()
             os.close(fd)
@@ -77,7 +81,8 @@ def wait4(original: Callable[..., Status]) -> Callable[..., object]:
 
 def waitid(original: Callable[..., object]) -> Callable[..., object]:
     def call(kind: int, ident: int, options: int, /) -> object:
-        if not _parks(options):
+        by_pidfd = kind == getattr(os, "P_PIDFD", None) and isinstance(ident, int)
+        if not _parks(options) or (by_pidfd and not os.get_blocking(ident)):
             return original(kind, ident, options)
         exit_of_one = kind == os.P_PID and not options & (os.WSTOPPED | os.WCONTINUED)
         return _await(
