@@ -8,11 +8,12 @@ from vthreads._cpython.patching import replace, wrap
 from vthreads._io import multiplex
 from vthreads._io.process import children
 from vthreads._os import unpatched
+from vthreads._patch import fast_paths
 from vthreads._sync import waits
 
 
 def install() -> None:
-    replace(time, "sleep", waits.patched_sleep)
+    replace(time, "sleep", fast_paths.instead_of(waits.patched_sleep, "sleep"))
 
     replace(select, "select", multiplex.select)
     replace(unpatched.PollType, "poll", multiplex.poll)
