@@ -14,6 +14,7 @@ from vthreads._cpython.patching import original, rebind, replace, wrap
 from vthreads._errors import Interrupted
 from vthreads._os import unpatched
 from vthreads._threads import launch, light_init, process
+from vthreads._threads.inheritance import first_context
 
 _USUAL_STACK = 8 << 20  # A thread that asks for more needs an OS thread of its own.
 
@@ -43,6 +44,8 @@ def _start_bare(*arguments: Any) -> int:
     if not (callable(fn) and isinstance(args, tuple) and isinstance(kwargs, dict)):
         return unpatched.start_thread(*arguments)  # This raises the stdlib's own error.
     call = partial(fn, **kwargs) if kwargs else fn
+    if context := first_context(inherit=False):
+        call = partial(context.run, call)
     task = Task(_BareThread(fn), call, args, fn, True, next_ident())
     spawn(task)
     return task.ident
