@@ -23,7 +23,7 @@ from vthreads._io.net import socket_modes, transfer
 from vthreads._patch import queues
 from vthreads._sync import condition, waits
 from vthreads._sync.lock import BaseLock, Lock, ReentrantLock, RLock
-from vthreads._threads import launch, spawning
+from vthreads._threads import inheritance, launch, spawning
 from vthreads._threads.thread import Thread
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -42,6 +42,7 @@ _OBJECTS: dict[str, object] = {
     "ENOUGH_LINES": buffered._ENOUGH_LINES,
     "SENT": channel._SENT,
     "STARTED_EVENT": launch.STARTED,
+    "always_inherited": inheritance.always_inherited,
     "append": deque.append,
     "deque": deque,
     "fileno": socket_modes.fileno,
@@ -96,8 +97,8 @@ def install() -> None:
     _compiled = compiled
     for kind in (Lock, RLock):
         kind.__exit__ = instead_of(copy_of(kind.release), "release")
-        # From 3.14 a signal handler can run between a C `__enter__` and its block.
-        if sys.version_info < (3, 14):
+        # On 3.14 a signal handler can run between a C `__enter__` and its block.
+        if sys.version_info[:2] != (3, 14):
             kind.__enter__ = instead_of(copy_of(kind.acquire), "enter")
     for function, name in _FRONTS.items():
         put_in_front(function, compiled.path(name))

@@ -9,6 +9,7 @@ from vthreads import _core
 from vthreads._core import Task, blocking, current_task, next_ident
 from vthreads._cpython.threads import INHERITS_CONTEXT, stdlib
 from vthreads._threads import launch
+from vthreads._threads.inheritance import always_inherited, first_context
 from vthreads._threads.thread import Thread
 
 P = ParamSpec("P")
@@ -45,7 +46,7 @@ def spawn(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Thread[T]
     """Start a virtual thread that calls `fn`."""
     if not callable(fn):
         raise TypeError(f"spawn() needs a function to call, not {fn!r}")
-    context = contextvars.copy_context() if INHERITS_CONTEXT else None
+    context = first_context() if INHERITS_CONTEXT or always_inherited else None
     thread, task = prepare(fn, args, kwargs, context)
     _core.spawn(task)
     return thread

@@ -36,7 +36,8 @@
     X(GONE) X(QUEUED) X(STARTED) X(SENT) X(ENOUGH_LINES) X(STARTED_EVENT) \
     X(hosts) X(holds) X(calls_on_mount) X(make_calls_on_mount) X(wait) X(discard_waiter) \
     X(blank_task) X(next_ident) X(threading) X(run_thread) X(run_with) X(take_early_interrupt) \
-    X(queue_put) X(queue_get) X(queue_size) X(withdraw) X(fileno) X(timeout_in_c) X(send_rest)
+    X(queue_put) X(queue_get) X(queue_size) X(withdraw) X(fileno) X(timeout_in_c) X(send_rest) \
+    X(always_inherited)
 
 /* The names of other attributes. */
 #define NAMES(X) \
@@ -91,10 +92,12 @@ static inline void drop_owned(PyObject **variable) {
 /* It stands between publishing one thing and looking at another, so that of two threads that race,
  * one sees the other. */
 #define FENCE() __atomic_thread_fence(__ATOMIC_SEQ_CST)
+#define HAS_GIL false
 #else
 #define GET(object, member) Py_NewRef(*SLOT(object, member))
 #define SET(object, member, value) Py_XSETREF(*SLOT(object, member), Py_NewRef(value))
 #define FENCE()
+#define HAS_GIL true
 #endif
 
 /* Functions that return an int return -1 for an exception. */
@@ -106,6 +109,17 @@ static inline int discard(PyObject *result) {
 
 static inline int append(PyObject *deque, PyObject *item) {
     return discard(PyObject_Vectorcall(the.append, (PyObject *[]){deque, item}, 2, NULL));
+}
+
+/* It gives NULL, with no exception, if the key is missing. */
+static inline PyObject *item_of(PyObject *dict, PyObject *key) {
+#ifdef Py_GIL_DISABLED
+    PyObject *value;
+    PyDict_GetItemRef(dict, key, &value);
+    return value;
+#else
+    return Py_XNewRef(PyDict_GetItemWithError(dict, key));
+#endif
 }
 
 /* It gives NULL, with no exception, if the deque is empty. */

@@ -33,8 +33,8 @@ int unlock(PyObject *lock) {
 }
 
 static bool is_held_by(PyObject *lock, PyObject *task) {
-    /* Without the GIL the result may be freed at once, but it is only compared. */
-    return PyDict_GetItemWithError(PEEK(lock, BaseLock__state), the.zero) == task;
+    Owned holder = item_of(PEEK(lock, BaseLock__state), the.zero);
+    return holder == task;
 }
 
 /* Release a reentrant lock that `task` holds once. Return 0, having done nothing, if it does not,

@@ -19,24 +19,38 @@ static bool has_room(PyThreadState *state) {
 #endif
 }
 
-/* The host is looked up at each call, since `Pinned`, a simulation or a fork may replace it. */
+/* The last host found is remembered under the GIL, until `hosts` changes in any way, as it does for
+ * `Pinned`, a simulation or a fork. Python 3.11 numbers a dict's versions, and later ones call us.
+ */
+static struct {
+    unsigned long ident;
+    uint64_t version;
+    PyObject *host; /* It is borrowed from `hosts`. */
+} last;
+
+#if PY_VERSION_HEX < 0x030c0000
+#define HOSTS_VERSION ((PyDictObject *)the.hosts)->ma_version_tag
+#define WATCH_HOSTS() true
+#else
+static uint64_t changes;
+static int on_change(PyDict_WatchEvent Py_UNUSED(event), PyObject *Py_UNUSED(dict),
+                     PyObject *Py_UNUSED(key), PyObject *Py_UNUSED(value)) {
+    changes++;
+    return 0;
+}
+#define HOSTS_VERSION changes
+#define WATCH_HOSTS() (!HAS_GIL || PyDict_Watch(PyDict_AddWatcher(on_change), the.hosts) == 0)
+#endif
+
 static PyObject *current_host(void) {
     unsigned long ident = PyThread_get_thread_ident();
-#ifdef Py_GIL_DISABLED
-    PyObject *host = NULL;
+    if (HAS_GIL && last.host && last.ident == ident && last.version == HOSTS_VERSION)
+        return Py_NewRef(last.host);
     Owned key = PyLong_FromUnsignedLong(ident);
-    if (key)
-        PyDict_GetItemRef(the.hosts, key, &host);
+    PyObject *host = key ? item_of(the.hosts, key) : NULL;
+    if (HAS_GIL)
+        last = (typeof(last)){ident, HOSTS_VERSION, host};
     return host;
-#else
-    static unsigned long last_ident; /* The GIL guards these, which save making an int. */
-    static PyObject *key;
-    if (ident != last_ident || !key) {
-        Py_XSETREF(key, PyLong_FromUnsignedLong(ident));
-        last_ident = ident;
-    }
-    return key ? Py_XNewRef(PyDict_GetItemWithError(the.hosts, key)) : NULL;
-#endif
 }
 
 /* Return false if no fast path may run. Otherwise `forget_caller` must follow. */
@@ -224,7 +238,7 @@ static PyObject *connect(PyObject *Py_UNUSED(module), PyObject *objects) {
 #define X(each) found = found && (name.each = PyUnicode_InternFromString(#each));
     NAMES(X)
 #undef X
-    return found ? Py_NewRef(Py_None) : NULL;
+    return found && WATCH_HOSTS() ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyMethodDef functions[] = {

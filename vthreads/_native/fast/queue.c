@@ -13,17 +13,6 @@ static void close_queue(Queue *queue) {
     Py_XDECREF(queue->mutex);
 }
 
-/* It gives NULL, with no exception, if the instance has no such attribute. */
-static PyObject *attribute(const Queue *queue, PyObject *key) {
-#ifdef Py_GIL_DISABLED
-    PyObject *value;
-    PyDict_GetItemRef(queue->attributes, key, &value);
-    return value;
-#else
-    return Py_XNewRef(PyDict_GetItemWithError(queue->attributes, key));
-#endif
-}
-
 /* Whether neither the instance nor its class has replaced the stdlib's method. */
 static bool has_method(const Queue *queue, PyObject *key, PyObject *stdlibs) {
     return _PyType_Lookup((PyTypeObject *)the.Queue, key) == stdlibs &&
@@ -46,18 +35,18 @@ static int open_queue(const Caller *caller, PyObject *object, Queue *queue) {
         return 0;
     if (!(queue->attributes = PyObject_GenericGetDict(object, NULL)))
         return -1;
-    queue->not_empty = attribute(queue, name.not_empty);
+    queue->not_empty = item_of(queue->attributes, name.not_empty);
     queue->mutex = field_of(queue->not_empty, name._lock, the.Lock);
     return queue->mutex ? take(queue->mutex, caller->task) : 0;
 }
 
 static bool is_shut_down(const Queue *queue) {
-    Owned flag = PY_VERSION_HEX >= 0x030d0000 ? attribute(queue, name.is_shutdown) : NULL;
+    Owned flag = PY_VERSION_HEX >= 0x030d0000 ? item_of(queue->attributes, name.is_shutdown) : NULL;
     return flag && flag != Py_False;
 }
 
 static bool has_room(const Queue *queue, PyObject *items, PyObject *timeout) {
-    Owned limit = attribute(queue, name.maxsize);
+    Owned limit = item_of(queue->attributes, name.maxsize);
     if (!limit || !PyLong_CheckExact(limit))
         return false;
     int overflow;
@@ -67,8 +56,8 @@ static bool has_room(const Queue *queue, PyObject *items, PyObject *timeout) {
 }
 
 static PyObject *put_locked(const Queue *queue, PyObject *item, PyObject *timeout) {
-    Owned items = attribute(queue, name.queue);
-    Owned before = attribute(queue, name.unfinished_tasks);
+    Owned items = item_of(queue->attributes, name.queue);
+    Owned before = item_of(queue->attributes, name.unfinished_tasks);
     Owned consumers = field_of(queue->not_empty, name._waiters, the.deque);
     if (!items || !IS(items, deque) || !before || !PyLong_CheckExact(before) || !consumers ||
         !has_method(queue, name._put, the.queue_put) || is_shut_down(queue) ||
@@ -94,11 +83,11 @@ PyObject *fast_queue_put(const Caller *caller, PyObject *const *args) {
 /* If the caller must wait, this queues a `waiter` for it and returns None. */
 static PyObject *get_locked(const Caller *caller, const Queue *queue, bool may_wait,
                             PyObject **waiter) {
-    Owned items = attribute(queue, name.queue);
+    Owned items = item_of(queue->attributes, name.queue);
     if (!items || !IS(items, deque) || !has_method(queue, name._qsize, the.queue_size))
         return DECLINED;
     if (Py_SIZE(items)) {
-        Owned not_full = attribute(queue, name.not_full);
+        Owned not_full = item_of(queue->attributes, name.not_full);
         Owned producers = field_of(not_full, name._waiters, the.deque);
         if (!producers || !has_method(queue, name._get, the.queue_get))
             return DECLINED;

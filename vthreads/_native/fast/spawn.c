@@ -49,7 +49,8 @@ static int queue_here(PyObject *carrier, PyObject *task) {
 }
 
 static bool can_start(const Caller *caller) {
-    return PEEK(caller->task, Task_carrier) == caller->carrier && stays_here(caller->carrier);
+    return PEEK(caller->task, Task_carrier) == caller->carrier &&
+           !PyList_GET_SIZE(the.always_inherited) && stays_here(caller->carrier);
 }
 
 static bool attribute_is(PyObject *object, PyObject *key, PyObject *expected) {
