@@ -10,7 +10,7 @@ from vthreads._core.scheduler.reactor import Reactor
 from vthreads._core.scheduler.run_queues import RunQueues
 from vthreads._core.task import GONE, QUEUED, STARTED, Host, Task
 from vthreads._core.waiter import Waiter
-from vthreads._cpython import frames, fronts
+from vthreads._cpython import frames, fronts, thread_state
 from vthreads._cpython.sections import call_out
 
 
@@ -29,6 +29,7 @@ def start(compiled: ModuleType, objects: dict[str, object]) -> None:
         "Task": Task,
         "Waiter": Waiter,
         "GONE": GONE,
+        "MARK": thread_state._MARK,
         "QUEUED": QUEUED,
         "STARTED": STARTED,
         "blank_task": Task(None, None, (), None, False, 0),

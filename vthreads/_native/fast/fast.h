@@ -3,7 +3,7 @@
  * A fast path does the common case of one Python function, on the same objects. For anything else
  * it returns `DECLINED`, with those objects in a state from which the Python function can begin.
  *
- * It runs only on a `Carrier`, where no signal handler does, with no trace or profile function set,
+ * It runs only on a `Carrier`, where no signal handler does, with no hook set or running,
  * with room to call Python, and inside an atomic section. So the only exceptions that it meets are
  * a lack of memory and one that is thrown into its greenlet.
  */
@@ -37,7 +37,7 @@
     X(hosts) X(holds) X(calls_on_mount) X(make_calls_on_mount) X(wait) X(discard_waiter) \
     X(blank_task) X(next_ident) X(threading) X(run_thread) X(run_with) X(take_early_interrupt) \
     X(queue_put) X(queue_get) X(queue_size) X(withdraw) X(fileno) X(timeout_in_c) X(send_rest) \
-    X(always_inherited)
+    X(always_inherited) X(MARK)
 
 /* The names of other attributes. */
 #define NAMES(X) \

@@ -56,7 +56,7 @@ static PyObject *current_host(void) {
 /* Return false if no fast path may run. Otherwise `forget_caller` must follow. */
 bool find_caller(Caller *caller) {
     PyThreadState *state = PyThreadState_Get();
-    if (state->c_tracefunc || state->c_profilefunc || !has_room(state))
+    if (state->c_tracefunc || state->c_profilefunc || state->tracing % INSIDE || !has_room(state))
         return false;
     PyObject *host = current_host();
     if (host && IS(host, Carrier)) {

@@ -61,7 +61,7 @@ static int switch_away(const Caller *caller, PyObject *waiter, PyObject *deadlin
     if (!current)
         return -1;
     if (current == PEEK(carrier, Carrier_hub) || state->async_gen_firstiter ||
-        state->async_gen_finalizer || PyList_GET_SIZE(the.holds))
+        state->async_gen_finalizer || (state->dict && PyDict_Contains(state->dict, the.MARK)))
         return 1;
     if (deadline != Py_None && waiter != Py_None) {
         PyObject *args[] = {PEEK(carrier, Carrier_timers), deadline, waiter};
