@@ -11,7 +11,7 @@ import gc
 import os
 from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from vthreads._cpython import capi, interpreter
 
@@ -20,6 +20,7 @@ T = TypeVar("T")
 _IMMUTABLE_TYPE = 1 << 8
 _FLAGS_OFFSET = capi.HEADER + 19 * capi.WORD  # PyTypeObject.tp_flags
 _DEFINITION, _SELF, _VECTORCALL = 0, 1, 4  # These index the words of a `PyCFunctionObject`.
+_METHODS = 6  # This word of a `PyModuleDef` points to its table of functions.
 _MISSING = object()
 _FROZEN_AT_START = 1000  # Python 3.12 counts a few hundred immortal objects as frozen.
 
@@ -32,6 +33,7 @@ _FORWARDERS = {
     _ANY_ARGUMENTS: ("PyObject_Call", "__call__"),
 }
 _new_builtin = capi.function("PyCMethod_New", ctypes.py_object, *[ctypes.c_void_p] * 4)
+_definition_of = capi.function("PyModule_GetDef", ctypes.c_void_p, ctypes.py_object)
 _allocate = capi.function("PyMem_RawMalloc", ctypes.c_void_p, ctypes.c_size_t)
 
 _undo: list[Callable[[], object]] = []
@@ -46,6 +48,17 @@ def original(function: T) -> T:
     fields = capi.words(id(function) + capi.HEADER, 3)
     copy: T = _new_builtin(fields[0], fields[1], fields[2], None)
     return copy
+
+
+def built_in(module: ModuleType, name: str) -> Callable[..., Any]:
+    """A C module's own function, even if a debugger had put another in its place before us."""
+    definition = _definition_of(module)
+    entry = capi.words(definition + capi.HEADER, _METHODS + 1)[_METHODS] if definition else 0
+    while entry and (text := capi.words(entry, 1)[0]):
+        if ctypes.string_at(text) == name.encode():
+            return cast("Callable[..., object]", _new_builtin(entry, id(module), None, None))
+        entry += 4 * capi.WORD
+    return cast("Callable[..., object]", original(getattr(module, name)))
 
 
 def replace(owner: object, name: str, replacement: Callable[..., object]) -> None:

@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from vthreads._cpython import capi
 from vthreads._cpython.layout import THREAD_STATE, THREAD_STATE_SIZE
-from vthreads._cpython.patching import original, wrap
+from vthreads._cpython.patching import built_in, original, wrap
 from vthreads._cpython.sections import INSIDE, TRACING, atomic_step
 
 # These index a thread state's words.
@@ -31,7 +31,7 @@ _GENERATOR_HOOKS = THREAD_STATE.generator_hooks // capi.WORD
 _LOCAL_KEY = THREAD_STATE.local_key and THREAD_STATE.local_key // capi.WORD
 _HOOKS = (*range(PROFILE_FUNCTION, PROFILE_FUNCTION + 4), _GENERATOR_HOOKS, _GENERATOR_HOOKS + 1)
 
-_settrace, _setprofile = original(sys.settrace), original(sys.setprofile)
+set_trace, _setprofile = built_in(sys, "settrace"), original(sys.setprofile)
 _set_asyncgen_hooks = original(sys.set_asyncgen_hooks)
 _get_origin_depth = original(sys.get_coroutine_origin_tracking_depth)
 _set_origin_depth = original(sys.set_coroutine_origin_tracking_depth)
@@ -162,7 +162,7 @@ class MovableState:
 
     def clear_hooks(self) -> None:
         if self._has_hooks():
-            _settrace(None)
+            set_trace(None)
             _setprofile(None)
             _set_asyncgen_hooks(None, None)
             _set_origin_depth(0)

@@ -20,7 +20,7 @@ from vthreads._core import (
 )
 from vthreads._cpython import async_exceptions
 from vthreads._cpython.patching import wrap
-from vthreads._cpython.thread_state import mark_on_call
+from vthreads._cpython.thread_state import mark_on_call, set_trace
 from vthreads._cpython.threads import stdlib
 from vthreads._errors import Interrupted
 from vthreads._os.unpatched import get_ident
@@ -97,7 +97,7 @@ def _set_async_exception(ident: int, error: async_exceptions.Error | None) -> bo
 
 
 def install() -> None:
-    wrap(sys, "_settraceallthreads", partial(_on_all_threads, setter=sys.settrace))
+    wrap(sys, "_settraceallthreads", partial(_on_all_threads, setter=set_trace))
     wrap(sys, "_setprofileallthreads", partial(_on_all_threads, setter=sys.setprofile))
     mark_on_call(sys, "set_asyncgen_hooks")
     mark_on_call(sys, "set_coroutine_origin_tracking_depth")

@@ -12,6 +12,7 @@ from vthreads._core import Task, current_task, known_hosts, next_ident, runtime,
 from vthreads._cpython import threads
 from vthreads._cpython.patching import original, rebind, replace, wrap
 from vthreads._errors import Interrupted
+from vthreads._libraries import debugger
 from vthreads._os import unpatched
 from vthreads._threads import launch, light_init, process
 from vthreads._threads.inheritance import first_context
@@ -42,7 +43,7 @@ def _start_bare(*arguments: Any) -> int:
     )
     fn, args, kwargs = padded
     if not (callable(fn) and isinstance(args, tuple) and isinstance(kwargs, dict)):
-        return unpatched.start_thread(*arguments)  # This raises the stdlib's own error.
+        return int(unpatched.start_thread(*arguments))  # This raises the stdlib's own error.
     call = partial(fn, **kwargs) if kwargs else fn
     if context := first_context(inherit=False):
         call = partial(context.run, call)
@@ -108,8 +109,13 @@ def install(virtual: bool, platform_threads: tuple[str, ...]) -> None:
     stack_size = _StackSize()
 
     def start(self: threading.Thread) -> None:
-        if stack_size.wanted > _USUAL_STACK or (
-            platform_threads and any(fnmatch.fnmatchcase(self.name, p) for p in platform_threads)
+        if (
+            stack_size.wanted > _USUAL_STACK
+            or debugger.is_its_own(self)
+            or (
+                platform_threads
+                and any(fnmatch.fnmatchcase(self.name, p) for p in platform_threads)
+            )
         ):
             launch.start_platform(self)
         else:
