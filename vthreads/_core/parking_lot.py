@@ -1,13 +1,47 @@
 """Where threads wait for one thing, in the order of their arrival; and joining a task."""
 
+import operator
 from collections import deque
 from collections.abc import Callable
+from functools import partial
+from itertools import compress, count, repeat
 
 from vthreads._core.current import current_host
-from vthreads._core.task import DONE, Task
+from vthreads._core.task import DONE, Task, Wait
 from vthreads._core.waiter import Waiter
+from vthreads._cpython import interpreter
 from vthreads._cpython.sections import atomic
 from vthreads._os import unpatched
+
+_SHORT = 32  # A queue of up to this many waiters is searched.
+# Multiples of the golden ratio have evenly spread fractions, so they serve as repeatable dice.
+_dice = count(0.0, (5**0.5 - 1) / 2)
+
+
+def discard_waiter(waiters: deque[Waiter] | list[Wait], waiter: Waiter) -> None:
+    """Forget a wait that has ended, in constant time on average. Call it inside a section.
+
+    A long queue keeps the spent waiter, which wakers skip. It is swept about once in as many calls
+    as half its length.
+    """
+    length = len(waiters)
+    if length <= _SHORT:
+        try:  # noqa: SIM105 (`suppress` would double the cost of a timeout.)
+            waiters.remove(waiter)
+        except (ValueError, IndexError, RuntimeError):
+            pass  # Without the GIL a search can be disturbed.
+    elif next(_dice) % 1 * length < 2:
+        _sweep(waiters)
+
+
+def _sweep(waiters: deque[Waiter] | list[Wait]) -> None:
+    """The three steps are one call into C, so no waker sees the queue while it is empty."""
+    before: list[Waiter] = []
+    # A condition's queue may also hold the plain locks of waits that began before patching.
+    live = compress(before, map(getattr, before, repeat("ticket"), repeat(True)))
+    steps = partial(before.extend, waiters), waiters.clear, partial(waiters.extend, live)  # type: ignore[arg-type]
+    with interpreter.world_stopped():
+        list(map(operator.methodcaller("__call__"), steps))
 
 
 class ParkingLot(deque[Waiter]):
@@ -48,11 +82,7 @@ class ParkingLot(deque[Waiter]):
         except IndexError:
             pass
 
-    def discard(self, waiter: Waiter) -> None:
-        try:  # noqa: SIM105 (`suppress` would double the cost of a timeout.)
-            self.remove(waiter)
-        except (ValueError, IndexError, RuntimeError):
-            pass  # Without the GIL a search can be disturbed. A spent waiter is skipped later.
+    discard = discard_waiter
 
 
 @atomic
@@ -72,7 +102,4 @@ def join(task: Task, deadline: float | None = None, on: object = None) -> None:
     finally:
         if not woken:
             waiter.cancel()
-            try:  # noqa: SIM105
-                task.joiners.remove(waiter)
-            except ValueError:
-                pass
+            discard_waiter(task.joiners, waiter)

@@ -167,6 +167,11 @@ class Task:
         if waiter is not None:
             waiter.host.nudge(self)
 
+    def hurry(self) -> None:
+        """From any thread that is about to wait for something that this task holds."""
+        if self.carrier is not None:
+            self.carrier.hurry(self)
+
     @atomic
     def interrupt(self, error: Error = Interrupted) -> None:
         self.interruption = error
@@ -242,6 +247,9 @@ class Host:
         self.ready.append(task)
         if self.sleeping:
             self.wake()
+
+    def hurry(self, task: Task) -> None:
+        """From any thread: if `task` has been preempted, give it the next slice."""
 
     def wake(self) -> bool:
         """From any thread: end this OS thread's sleep. Return False if it is gone."""

@@ -26,8 +26,9 @@ from vthreads._core import lifecycle, notices
 from vthreads._core.current import hosts
 from vthreads._core.monitor import collector
 from vthreads._core.monitor.standby import standby
+from vthreads._core.scheduler.delays import Delays
 from vthreads._core.scheduler.reactor import Reactor
-from vthreads._core.scheduler.run_queues import PREEMPTED, READY, ROUND, UNSTARTED, RunQueues
+from vthreads._core.scheduler.run_queues import PREEMPTED, READY, UNSTARTED, Preempted, RunQueues
 from vthreads._core.scheduler.timers import Timers
 from vthreads._core.task import ACTIVE, DONE, DOZING, GONE, HALTED, STARTED, Host, Task, Wait
 from vthreads._cpython import frames, sections
@@ -76,6 +77,7 @@ class CarrierPool(Protocol):
 class Carrier(Host):
     __slots__ = (
         "answered_at",
+        "delays",
         "hub",
         "hub_due",
         "idle_task",
@@ -104,6 +106,7 @@ class Carrier(Host):
         # The carrier owns these.
         self.reactor = Reactor()
         self.timers = Timers()
+        self.delays = Delays()
         self.idle_workers: list[greenlet] = []
         self.started = 0  # It counts the tasks that have mounted here and not ended.
         self.hub_due = 0.0
@@ -119,6 +122,9 @@ class Carrier(Host):
         self.sleeping = False
         self.reactor.poller.bell.ring()
         return True
+
+    def hurry(self, task: Task) -> None:
+        self.queues.preempted.hurry(task)
 
     def halt_if_exiting(self) -> None:
         """Never want the GIL again. During exit that would end the OS thread, and a greenlet's
@@ -170,7 +176,7 @@ class Carrier(Host):
         (queues.yielded if others_wait else queues.ready).append(self.task)
         self.block(None, None)
 
-    def yield_to(self, queue: deque[Task]) -> None:
+    def yield_to(self, queue: deque[Task] | Preempted) -> None:
         """Unmount the current task into one of the run queues."""
         queue.append(self.task)
         self.block(None, None)
@@ -191,6 +197,7 @@ class Carrier(Host):
                 task.carrier = self
                 task.state = STARTED
                 self.started += 1
+                now = self.mounted_at
                 try:
                     section[0] = 0
                     value = task.fn(*task.args)  # type: ignore[misc]
@@ -222,10 +229,11 @@ class Carrier(Host):
                 if task.joiners:
                     task.wake_joiners()
                 self.started -= 1
+                has_parked = self.mounted_at is not now
                 now = self.mounted_at = monotonic()
                 if now >= self.hub_due:
                     pass
-                elif unstarted:
+                elif unstarted and not (has_parked and self.ready):  # Woken tasks keep their turn.
                     continue
                 elif self.ready and len(self.idle_workers) < _IDLE_WORKERS:
                     self.idle_workers.append(worker)
@@ -286,22 +294,26 @@ class Carrier(Host):
 
     def _schedule(self, turns: int | None = None) -> None:
         queues, timers, reactor = self.queues, self.timers, self.reactor
-        ready, yielded = queues.ready, queues.yielded
-        poll_due = 0.0
+        ready, yielded, delays = queues.ready, queues.yielded, self.delays
+        poll_due, now = 0.0, monotonic()
         for _ in repeat(None) if turns is None else range(turns):
             self.task = self.idle_task
             if self.pool.state is _EXITING:
                 self.halt_if_exiting()
+            last_pass = now
             now = self.mounted_at = monotonic()
+            if delays.watched:
+                delays.settle(queues, last_pass)
             next_timer = timers.fire(now, ready) if timers.heap else None
             busy = ready or queues.unstarted or queues.preempted
             if not (busy or yielded):
                 if not self._idle(None if next_timer is None else next_timer - now):
                     return
-                poll_due = monotonic() + ROUND
+                now = monotonic()
+                poll_due = now + queues.round
                 continue
             if now >= poll_due or not busy:
-                poll_due = now + ROUND
+                poll_due = now + queues.round
                 if reactor.table:
                     reactor.deliver(reactor.poller.poll(0))
                 ready.extend(yielded)
@@ -309,8 +321,11 @@ class Carrier(Host):
                 while collector.behind:
                     unpatched.sleep(0.002)
             self.hub_due = poll_due
+            if now >= delays.due:
+                delays.pick(queues, last_pass, now)
 
-            turn = queues.next_turn(now)
+            time_slice = self.pool.settings.time_slice
+            turn = queues.next_turn(now, time_slice)
             if turn is READY:
                 self._resume(ready.popleft())
             elif turn is UNSTARTED:
@@ -318,8 +333,9 @@ class Carrier(Host):
                     self.hub_due = 0.0
                 (self.idle_workers.pop() if self.idle_workers else greenlet(self._work)).switch()
             elif turn is PREEMPTED:
-                self._resume(queues.preempted.popleft())
-                queues.after_preempted_turn(now, monotonic(), self.pool.settings.time_slice)
+                task = queues.preempted.take()
+                self._resume(task)
+                queues.after_slice(task, now, monotonic(), time_slice)
 
     def _idle(self, timeout: float | None) -> bool:
         """Steal, or sleep until there is work. Return False to retire."""
