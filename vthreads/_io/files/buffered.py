@@ -54,27 +54,29 @@ def _new_guard(stream: object) -> Guard:
     return guard
 
 
-def guarded(method: Callable[..., T]) -> Callable[..., T]:
+def guarded(method: Callable[..., T], counts_lines: bool = False) -> Callable[..., T]:
     def call(stream: Any, /, *args: object) -> T:
-        with stream._vthreads_guard or _new_guard(stream):
-            if not args:  # A call without a star is faster.
-                return method(stream)
-            return method(stream, args[0]) if len(args) == 1 else method(stream, *args)
+        guard = stream._vthreads_guard or _new_guard(stream)
+        if guard._is_owned():
+            return method(stream, *args)
+        try:
+            with guard:
+                result = method(stream, *args) if args else method(stream)
+                if counts_lines:
+                    guard.lines = lines = getattr(guard, "lines", 0) + 1
+                    if lines == _ENOUGH_LINES:
+                        _drop_guard(stream, guard)
+                return result
+        except BaseException:
+            if guard._is_owned():  # A trace hook has raised on the way into or out of the block.
+                guard.release()
+            raise
 
     return call
 
 
 def guarded_lines(method: Callable[..., T]) -> Callable[..., T]:
-    def call(stream: Any, /, *args: object) -> T:
-        guard = stream._vthreads_guard or _new_guard(stream)
-        with guard:
-            line = method(stream, *args) if args else method(stream)
-            guard.lines = lines = getattr(guard, "lines", 0) + 1
-            if lines == _ENOUGH_LINES:
-                _drop_guard(stream, guard)
-            return line
-
-    return call
+    return guarded(method, True)
 
 
 def allow_unguarded_lines() -> None:
