@@ -11,6 +11,7 @@ import pytest
 
 import vthreads
 from tests.support import PATIENCE, os_thread, program, quiet, results, until, until_parked
+from vthreads._os import unpatched
 
 
 @pytest.mark.parametrize("count", [2, 4])
@@ -215,9 +216,7 @@ def test_past_max_threads_a_start_fails_and_the_rest_run_on():
 
 
 class TestPins:
-    """`read` through ctypes stands for a call that vthreads does not know."""
-
-    read = staticmethod(ctypes.CDLL(None).read)
+    """The unpatched `read` stands for a call that vthreads does not know."""
 
     @pytest.fixture
     def pipe(self):
@@ -228,7 +227,7 @@ class TestPins:
 
     def stuck(self, pipe, entered):
         entered.append(os_thread())
-        return self.read(pipe.reader, ctypes.create_string_buffer(1), 1)
+        return len(unpatched.os.read(pipe.reader, 1))
 
     def test_a_spare_runs_new_threads_then_retires(self, pipe, parallelism):
         with vthreads.Scheduler(parallelism) as scheduler:
@@ -263,7 +262,6 @@ class TestPins:
 
     def test_a_pin_is_logged_once_with_its_place_and_cure(self):
         def script():
-            import ctypes
 
             import vthreads
 
