@@ -44,11 +44,11 @@ class Runtime:
             return self.default
 
     @atomic
-    def new_pool(self, settings: _config.PoolSettings) -> Pool:
+    def new_pool(self, settings: _config.PoolSettings, kind: type[Pool] = Pool) -> Pool:
         with self._mutex:
             if not self._started:
                 self._start()
-            pool = Pool(self, settings)
+            pool = kind(self, settings)
             self.pools += (pool,)
             pool.start()
             self.set_limit(self.max_threads)
