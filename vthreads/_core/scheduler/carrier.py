@@ -187,6 +187,7 @@ class Carrier(Host):
         worker = getcurrent()  # This reference also saves a parked task from `GreenletExit`.
         unstarted, hub, thread_state = self.queues.unstarted, self.hub, self.thread_state
         section, in_use = thread_state.section, thread_state.in_use
+        profiled, traced = in_use[:2]
         while True:
             try:
                 task = unstarted.popleft()
@@ -201,11 +202,15 @@ class Carrier(Host):
                 try:
                     section[0] = 0
                     value = task.fn(*task.args)  # type: ignore[misc]
+                    if profiled or traced:
+                        thread_state.suspend_hooks()
                     section[0] = INSIDE
                     if value is not None:
                         task.thread._vthreads_value = value  # type: ignore[union-attr]
                         value = None
                 except BaseException as error:
+                    if profiled or traced:
+                        thread_state.suspend_hooks()
                     section[0] = INSIDE
                     _report(task, error)
                 if any(in_use):
@@ -221,6 +226,8 @@ class Carrier(Host):
                     thread_state.clear_data()
                 if self.state is GONE:
                     _end_forked_process(task)
+                if profiled or traced:
+                    thread_state.suspend_hooks()
                 section[0] = INSIDE
                 task.greenlet = hub  # A stale entry in `ready` must lead somewhere harmless.
                 self.task = self.idle_task
