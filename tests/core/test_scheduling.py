@@ -1,6 +1,5 @@
 """Carriers: stealing, fairness, limits, and staying quiet when idle."""
 
-import ctypes
 import os
 import threading
 import time
@@ -262,11 +261,11 @@ class TestPins:
 
     def test_a_pin_is_logged_once_with_its_place_and_cure(self):
         def script():
-
             import vthreads
+            from vthreads._os import unpatched
 
             def slow_native_call():
-                ctypes.CDLL(None).usleep(400_000)
+                unpatched.sleep(0.4)
 
             for _ in range(2):
                 vthreads.Thread.of_virtual().name("evil\x1b[2J").start(slow_native_call).join()
