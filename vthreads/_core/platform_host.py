@@ -50,10 +50,11 @@ def _wait(bare_wait: Callable[[float], T], unit: float, deadline: float | None) 
 
 
 class PlatformHost(Host):
-    __slots__ = ("_bell", "_signal")
+    __slots__ = ("_bell", "_signal", "native_id")
 
     def __init__(self, task: Task) -> None:
         super().__init__(task, _DISCARD, False)
+        self.native_id = unpatched.get_native_id()
         self._signal = unpatched.Signal()
         self._bell: Bell | None = None  # It is there while the thread waits for descriptors.
 
