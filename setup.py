@@ -6,6 +6,8 @@ every compiler warning is an error, and every error stops the build.
 
 import importlib.util
 import os
+import platform
+import sys
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -17,6 +19,12 @@ FLAGS = ["-std=gnu11", "-O2", "-fvisibility=hidden", "-fno-plt", "-Wall", "-Wext
 # The processor's shadow stack (CET) cannot follow a switch of stacks, so the gates must not be
 # marked as fit for it.
 FLAGS_BY_PART = {"gates": ["-fcf-protection=none"]}
+GATES_FIT = (sys.platform, platform.machine(), platform.libc_ver()[0]) == (
+    "linux",
+    "x86_64",
+    "glibc",
+) and "t" not in sys.abiflags
+LEFT_OUT = () if GATES_FIT else ("gates",)
 
 
 def files(folder, *patterns):
@@ -42,6 +50,10 @@ class BuildWithAssembly(build_ext):
 
 
 setup(
-    ext_modules=[extension(folder) for folder in sorted(NATIVE.iterdir()) if files(folder, "*.c")],
+    ext_modules=[
+        extension(folder)
+        for folder in sorted(NATIVE.iterdir())
+        if files(folder, "*.c") and folder.name not in LEFT_OUT
+    ],
     cmdclass={"build_ext": BuildWithAssembly},
 )

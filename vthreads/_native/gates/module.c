@@ -28,7 +28,8 @@ static void *identify(void *record) {
 
 static const char *test_self(void) {
     if (Py_Version != PY_VERSION_HEX)
-        return "they were built for another release of Python, so vthreads must be reinstalled";
+        return "they were built for another release of Python, so vthreads must be "
+               "reinstalled, with --no-cache-dir";
     const char *fault = processor_probe();
     if (fault || (fault = gil_probe()))
         return fault;
