@@ -29,7 +29,8 @@ def _installed(label: str) -> bool:
     peer = label.partition(":")[0]
     if peer == "java":
         return java.find() is not None
-    return peer not in ("gevent", "eventlet", "uvloop") or bool(importlib.util.find_spec(peer))
+    optional = "gevent", "eventlet", "uvloop", "frontrun", "interleave_test"
+    return peer not in optional or bool(importlib.util.find_spec(peer))
 
 
 def _measure(entry: Benchmark, peer: str, quick: bool) -> Figures:

@@ -1,4 +1,7 @@
-"""Virtual threads for Python: call `patch_all()`, and run blocking code on a million threads."""
+"""Virtual threads for Python: call `patch_all()`, and run blocking code on a million threads.
+
+PYTEST_DONT_REWRITE (or pytest would warn that a plugin's package was imported before it started).
+"""
 
 from vthreads import _cpython  # noqa: F401 (first, to refuse an unsupported system clearly)
 from vthreads._concurrent import (

@@ -43,7 +43,8 @@ from vthreads._core.spawning import (
     yield_if_overrun,
 )
 from vthreads._core.stacks import hold_parked_references, innermost_frames, parked_frame
-from vthreads._core.task import Host, Task, TaskState, name_of
+from vthreads._core.stepping import SteppedCarrier, SteppedPool, current_director, new_stepped_pool
+from vthreads._core.task import Host, Task, TaskState, Wait, name_of
 from vthreads._core.waiter import FileWaiter, Waiter, raise_later
 from vthreads._cpython.sections import atomic, atomic_step, call_out
 
@@ -70,6 +71,7 @@ __all__ = [
     "use_context",
     # Waiting.
     "ParkingLot",
+    "Wait",
     "Waiter",
     "join",
     "yield_if_overrun",
@@ -89,6 +91,11 @@ __all__ = [
     "allow_while_holding_locks",
     "call_on_mount",
     "postpone",
+    # Choosing each turn.
+    "SteppedCarrier",
+    "SteppedPool",
+    "current_director",
+    "new_stepped_pool",
     # The process.
     "collector",
     "fast_paths",
