@@ -1,0 +1,167 @@
+"""A carrier that has no policy: a director chooses each turn, and keeps the time.
+
+Simulations are built on it. It is a subclass so that ordinary carriers pay nothing for it. It has
+a pool to itself, no spares and no timers, and the monitor leaves it alone.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from types import FrameType
+from typing import Protocol, cast
+
+from greenlet import greenlet
+
+from vthreads import _config
+from vthreads._core.current import hosts
+from vthreads._core.monitor import preemption
+from vthreads._core.runtime import runtime
+from vthreads._core.scheduler.carrier import Carrier
+from vthreads._core.scheduler.pool import Pool
+from vthreads._core.task import QUEUED, STARTED, Task, Wait
+from vthreads._cpython.async_exceptions import Error
+from vthreads._cpython.sections import atomic, atomic_step
+from vthreads._cpython.tripwire import Tripwire
+from vthreads._os import unpatched
+from vthreads._os.unpatched import get_ident
+
+_FAR_FUTURE = 1e15
+_HUB_PAUSE = 0.001
+
+
+class Director(Protocol):
+    """Its methods are called on the carrier, inside an atomic section."""
+
+    def direct(self) -> None:
+        """On the hub: call `run_turn` for as long as there is work. Then the carrier ends."""
+
+    def block(self, waiter: Wait | None, deadline: float | None) -> None:
+        """As `Host.block`, by way of `unmount`. With no `waiter`, the task is only yielding."""
+
+    def on_trip(self, frame: FrameType) -> Error | None:
+        """The tripwire has gone off. Return an exception to raise in `frame`, or None."""
+
+
+class SteppedCarrier(Carrier):
+    __slots__ = ("director",)
+
+    director: Director
+
+    @property
+    def answered_at(self) -> float:
+        """The monitor takes this for progress, so it never finds an overrun or a pin here."""
+        return _FAR_FUTURE
+
+    @answered_at.setter
+    def answered_at(self, moment: float) -> None:
+        pass
+
+    def block(self, waiter: Wait | None, deadline: float | None) -> None:
+        if self.task is self.idle_task:  # A finalizer on the hub is waiting, and will look again.
+            unpatched.sleep(_HUB_PAUSE)
+        else:
+            self.director.block(waiter, deadline)
+
+    def yield_now(self) -> None:
+        self.block(None, None)
+
+    def yield_to(self, queue: object) -> None:
+        self.block(None, None)
+
+    # The director calls these on a task's greenlet.
+
+    def unmount(self) -> None:
+        """End the current turn. `hub_due` is always past, so this goes to the hub."""
+        Carrier.block(self, None, None)
+
+    @atomic_step
+    def runs_plain_code(self) -> bool:
+        """Whether the current task is outside every atomic section and trace hook."""
+        return not self.thread_state.section[0]
+
+    def can_preempt(self, frame: FrameType) -> bool:
+        return preemption._can_switch_at(frame, self)
+
+    # The director calls these on the hub, or on a task's greenlet.
+
+    def arrivals(self) -> Iterator[Task]:
+        """Take the tasks that have been spawned or nudged. One may come twice, or have ended."""
+        for queue in (self.queues.unstarted, self.ready):
+            while queue:
+                yield queue.popleft()
+
+    def poll(self, timeout: float) -> None:
+        """Wake the tasks whose descriptors are ready, waiting so long for any arrival."""
+        if timeout:
+            self.halt_if_exiting()
+            self.sleeping = True
+            if self.ready or self.queues.unstarted:
+                timeout = 0
+        reports = self.reactor.poller.poll(timeout)
+        self.sleeping = False
+        if reports:
+            self.reactor.deliver(reports)
+
+    # These run on the hub.
+
+    def run_turn(self, task: Task) -> None:
+        """Run `task` until it unmounts or ends."""
+        if task.state is STARTED:
+            self._resume(task)
+        elif task.state is QUEUED:
+            unstarted: deque[Task] = self.queues.unstarted
+            unstarted.appendleft(task)
+            (self.idle_workers.pop() if self.idle_workers else greenlet(self._work)).switch()
+        self.task = self.idle_task
+
+    def _schedule(self, turns: int | None = None) -> None:
+        self.hub_due = float("-inf")
+        self.director.direct()
+
+
+class SteppedPool(Pool):
+    """A pool of one carrier, which has no OS thread until `begin`."""
+
+    carrier: SteppedCarrier
+
+    def start(self) -> None:
+        self.carrier = SteppedCarrier(self, "simulation")
+        self.carriers = self.open = self.regular = (self.carrier,)
+
+    @atomic
+    def begin(self, director: Director, first: Task) -> None:
+        self.carrier.director = director
+        try:
+            self.submit(first, hosts[get_ident()])
+            unpatched.start_thread(self.carrier.run, ())
+        except BaseException:
+            runtime.forget(self)
+            self.carrier.reactor.poller.close()
+            raise
+
+    def on_start(self, carrier: Carrier) -> None:
+        super().on_start(carrier)
+        carrier.tripwire = Tripwire(carrier.thread_state, self._on_trip, unpatched.Mutex())
+
+    @atomic
+    def _on_trip(self, frame: FrameType) -> Error | None:
+        return preemption.on_trip(self.carrier, frame) or self.carrier.director.on_trip(frame)
+
+    def rebalance(self) -> None:
+        pass
+
+    def _add_spare(self, cap: int) -> None:
+        pass
+
+
+def new_stepped_pool() -> SteppedPool:
+    settings = _config.pool_settings(parallelism=1, time_slice=0)
+    return cast(SteppedPool, runtime.new_pool(settings, SteppedPool))
+
+
+@atomic_step
+def current_director() -> Director | None:
+    """The director of the current thread, if that is mounted on a stepped carrier."""
+    host = hosts.get(get_ident())
+    if type(host) is SteppedCarrier and host.task is not host.idle_task:
+        return host.director
+    return None

@@ -1,0 +1,434 @@
+"""One run of a function and its threads, on a stepped carrier of its own.
+
+    RUNNING ──a failure, or the last non-daemon thread ends──► UNWINDING ──► OVER
+
+The hub gives one thread a turn after another. When none can run it tries, in this order: ready
+descriptors, threads in `settle`, the outside world, the next deadline; and then it is a deadlock.
+The caller's thread only watches, and arms the tripwire if a turn goes on for long.
+"""
+
+import contextvars
+import enum
+import gc
+import math
+import threading
+from collections import deque
+from collections.abc import Callable
+from types import CodeType, FrameType
+
+from vthreads._config import gil_enabled
+from vthreads._core import (
+    BlockingCall,
+    ParkingLot,
+    Shield,
+    Task,
+    Wait,
+    Waiter,
+    atomic,
+    current_director,
+    current_task,
+    new_stepped_pool,
+    next_ident,
+)
+from vthreads._cpython import interpreter
+from vthreads._cpython.async_exceptions import Error
+from vthreads._cpython.empty_loops import break_out, is_caught_in_one
+from vthreads._errors import Interrupted
+from vthreads._simulation import limits, report
+from vthreads._simulation.clock import SLEEP, Clock, real_monotonic
+from vthreads._simulation.errors import Deadlock, LimitError, Unwind
+from vthreads._simulation.outside import Outside
+from vthreads._simulation.schedule import QUANTUM, Schedule, SimulatedThread
+from vthreads._simulation.strategies import Position, Strategy
+from vthreads._threads.spawning import prepare
+
+__tracebackhide__ = True  # pytest leaves this module's frames out of a failure.
+
+_LOOK = 0.05  # The caller looks this often at how the run is going.
+_RECHECK = 0.005  # The hub asks this often whether the outside is still worth waiting for.
+_QUICK_CALL = 0.25  # A call on another OS thread that ends this soon is part of its caller's turn.
+_LONGEST_STOP = 2.0  # A caller that is interrupted waits this long for the threads to unwind.
+_ROUNDS, _TURNS_TO_UNWIND = 20, 100
+_STEPS_KEPT = 20_000
+
+
+class State(enum.Enum):
+    RUNNING = "running"
+    UNWINDING = "unwinding"
+    OVER = "over"
+
+
+RUNNING, UNWINDING, OVER = State
+Begin = Callable[[], object]
+
+
+class Run:
+    """All of it belongs to the carrier, from `execute` until the state is OVER."""
+
+    def __init__(
+        self, fn: Callable[[], object], strategy: Strategy | None, begin: Begin, grace: float
+    ) -> None:
+        """Each thread calls `begin` first. `grace` is the real time that a deadlock must last."""
+        self._fn, self._begin, self._grace = fn, begin, grace
+        self.explores = strategy is not None
+        self.schedule = Schedule(strategy)
+        self.clock = Clock()
+        self.state = RUNNING
+        self.value: object = None
+        self.failure: BaseException | None = None
+        self.culprit: SimulatedThread | None = None  # It raised `failure`.
+        self.steps: deque[report.Step] = deque(maxlen=_STEPS_KEPT)
+        self.turns = self.points = 0
+        self._threads: dict[Task, SimulatedThread] = {}  # These have not ended.
+        self._started = self._non_daemons = 0
+        self._successor: SimulatedThread | None = None  # It has been chosen at a switch point.
+        self._settling: deque[Waiter] = deque()
+        self._verdict: tuple[type[Exception], str] | None = None
+        self._sightings: list[report.Sighting] = []
+        self._has_collected = False
+        self._is_round_over = False  # A thread has gone on computing after `Unwind`.
+        self._watchers = ParkingLot()
+
+    # The caller's thread runs these.
+
+    def execute(self) -> None:
+        """Run to the end. It raises only what is raised in the caller, such as Ctrl-C."""
+        _, task = prepare(self._main, (), None, contextvars.copy_context())
+        task.daemon = False
+        self._pool = new_stepped_pool()
+        self.carrier = self._pool.carrier
+        self.outside = Outside(self.carrier, current_task(), self.clock)
+        try:
+            self._pool.begin(self, task)
+            self._watch(math.inf)
+        except BaseException as error:
+            self._stop(error)
+            raise
+        if self._verdict is not None and self.failure is None:
+            kind, headline = self._verdict
+            self.failure = kind(report.stuck_threads(headline, self._sightings))
+
+    def _watch(self, deadline: float) -> None:
+        progress = None
+        while self.state is not OVER and (now := real_monotonic()) < deadline:
+            if progress == (progress := (self.turns, self.points)):
+                self._arm()
+            self._watchers.wait("a simulation", lambda: self.state is OVER, now + _LOOK)
+
+    @atomic
+    def _arm(self) -> None:
+        carrier = self.carrier
+        if carrier.tripwire is not None and carrier.task is not carrier.idle_task:
+            carrier.tripwire.arm(_ROUNDS)
+            if gil_enabled() and (frame := carrier.tripwire.frame()) and is_caught_in_one(frame):
+                self._conclude(LimitError, limits.TOO_LONG)
+                self._sightings = self._sightings or report.sight(self._threads, frame)
+                break_out(carrier.idle_task.ident, Unwind)
+
+    def _stop(self, error: BaseException) -> None:
+        self._interrupt_hub()
+        with Shield():
+            self._watch(real_monotonic() + _LONGEST_STOP)
+        for task in self._pool.tasks():
+            task.daemon = True  # One that is stuck in C must not keep the process from ending.
+        if self._sightings:
+            error.add_note(report.stuck_threads("The simulation was stopped.", self._sightings))
+
+    @atomic
+    def _interrupt_hub(self) -> None:
+        self._conclude(LimitError, "The simulation was stopped.")
+        self.carrier.wake()
+
+    # Simulated threads run these.
+
+    def _main(self) -> None:
+        try:
+            self.value = self._fn()
+        except BaseException as error:
+            self.fail(error)
+
+    def _live(self, fn: Callable[..., object], *args: object) -> object:
+        self._begin()
+        try:
+            return fn(*args)
+        except (SystemExit, Interrupted):
+            raise
+        except BaseException as error:
+            if isinstance(current_task().thread, threading.Thread):
+                raise  # It comes to `fail` through `threading.excepthook`, unless it has a handler.
+            self.fail(error)
+            return None
+
+    def fail(self, error: BaseException) -> None:
+        if self.state is RUNNING and self.failure is None and self._verdict is None:
+            self.failure, self.culprit = error, self._current
+
+    def _conclude(self, kind: type[Exception], headline: str) -> None:
+        if self.state is RUNNING and self._verdict is None:
+            self._verdict = kind, headline
+
+    @atomic
+    def settle(self) -> None:
+        waiter = Waiter(self.carrier, "settle()")
+        self._settling.append(waiter)
+        waiter.wait()
+
+    def block(self, waiter: Wait | None, deadline: float | None) -> None:
+        thread = self._current
+        is_away = waiter is not None and type(waiter.on) is BlockingCall  # It cannot be abandoned.
+        if is_away or not thread.doomed:
+            if waiter is None:
+                self._collect()
+                self.schedule.give_way(thread)
+            else:
+                thread.computation = None
+                if deadline is not None:
+                    self.clock.add(deadline, waiter)
+                if waiter.on is not SLEEP:
+                    self.outside.waits[thread.task] = waiter
+            thread.waiter = waiter
+            self.carrier.unmount()
+            thread.waiter = None
+        if thread.doomed and not is_away:
+            thread.doomed = False
+            raise Unwind
+
+    def at_line(self, frame: FrameType, code: CodeType, line: int) -> None:
+        thread = self._current
+        thread.lines += 1
+        thread.choices = 0
+        self._at_point(frame, (code, line), "before")
+        self.steps.append(report.Step(thread, code, line))
+
+    @atomic
+    def at_synchronisation(self, frame: FrameType) -> None:
+        self._at_point(frame, (frame.f_code, frame.f_lineno), "in")
+
+    def _at_point(self, frame: FrameType, site: tuple[CodeType, int], where: str) -> None:
+        self.points += 1
+        carrier = self.carrier
+        if self.state is not RUNNING or self._verdict or self.points > limits.MOST_POINTS:
+            if self.points % QUANTUM == 0:
+                self.exceed(frame, limits.TOO_MANY_POINTS)
+            return
+        if carrier.reactor.table or carrier.ready or carrier.queues.unstarted:
+            self._look_around()
+        if self.schedule.runnable and (rival := self.schedule.rival_of(self._current, site)):
+            self._preempt(frame, report.Step(self._current, *site, where), *rival)
+
+    @atomic
+    def _look_around(self) -> None:
+        if self.carrier.reactor.table:
+            self.carrier.poll(0)
+        self._collect()
+
+    @atomic
+    def _preempt(self, frame: FrameType, step: report.Step, at: Position, rival: int) -> None:
+        if self.carrier.can_preempt(frame):
+            self.steps.append(step)
+            self._successor = self.schedule.preempt(self._current, at, rival)
+            self.carrier.unmount()
+
+    @atomic
+    def exceed(self, frame: FrameType, headline: str) -> None:
+        """The running thread has met a limit, or is still running after the end."""
+        self._conclude(LimitError, headline)
+        thread = self._current
+        if not thread.doomed and self.carrier.can_preempt(frame):
+            self._is_round_over = self.state is not RUNNING
+            self.block(None, None)
+        else:
+            thread.doomed = False
+            self._sightings = self._sightings or report.sight(self._threads, frame)
+            raise Unwind
+
+    def on_trip(self, frame: FrameType) -> Error | None:
+        if self.carrier.task is self.carrier.idle_task:
+            return None
+        computation = self._current.computation = self._current.computation or limits.Computation()
+        computation.sample((self.turns, self.points))
+        is_endless = computation.total >= limits.LONGEST_COMPUTATION
+        try:
+            if is_endless or self.state is not RUNNING or self._verdict:
+                self.exceed(frame, limits.TOO_LONG)
+            elif computation.slice >= limits.SLICE and self.carrier.can_preempt(frame):
+                self.block(None, None)
+        except Unwind:
+            return Unwind
+        return None
+
+    def _collect(self) -> None:
+        """Take in the threads that have been started or woken."""
+        threads, runnable = self._threads, self.schedule.runnable
+        mounted = self.carrier.task
+        for task in self.carrier.arrivals():
+            thread = threads.get(task) or self._admit(task)
+            if thread is not None and task is not mounted:
+                runnable[thread.number] = thread
+
+    def _admit(self, task: Task) -> SimulatedThread | None:
+        if task.done or task.fn is None:
+            return None
+        thread = self._threads[task] = SimulatedThread(task, self._started)
+        thread.doomed = self.state is not RUNNING
+        self._started += 1
+        self._non_daemons += not task.daemon
+        task.fn, task.args = self._live, (task.fn, *task.args)
+        return thread
+
+    # The hub runs the rest.
+
+    def direct(self) -> None:
+        try:
+            if self.state is RUNNING:
+                self._collect()
+                self._current = next(iter(self._threads.values()))
+                self._run()
+                self._unwind()
+        except BaseException as error:
+            self.failure = error
+        finally:
+            for task in self._threads:
+                task.daemon = True
+            self.state = OVER
+            self._watchers.wake_all()
+        self._leave()
+
+    def _run(self) -> None:
+        runnable, carrier = self.schedule.runnable, self.carrier
+        while self._non_daemons and self.failure is None and self._verdict is None:
+            if self.turns >= limits.MOST_TURNS:
+                self._conclude(LimitError, limits.too_many_turns(self.clock.elapsed))
+            elif self._successor is not None:
+                thread, self._successor = self._successor, None
+                self._give_turn(thread)
+            else:
+                if carrier.reactor.table:
+                    self._look_around()
+                if runnable or self._idle():
+                    self._give_turn(self.schedule.take_next(self._current))
+        if self._verdict is not None and not self._sightings:
+            self._sightings = report.sight(self._threads, None)
+
+    def _give_turn(self, thread: SimulatedThread) -> None:
+        carrier, task = self.carrier, thread.task
+        self._current = thread
+        self.turns += 1
+        carrier.run_turn(task)
+        while (waiter := thread.waiter) and type(waiter.on) is BlockingCall and self._hold(thread):
+            carrier.run_turn(task)
+        if carrier.ready or carrier.queues.unstarted:
+            self._collect()
+            if waiter is not None and not (task.interruption or task.scopes):
+                self._drop_stale_nudge(thread, waiter)
+        if task.done:
+            self.schedule.runnable.pop(thread.number, None)
+            self.outside.waits.pop(task, None)
+            self._non_daemons -= not task.daemon
+            del self._threads[task]
+
+    def _drop_stale_nudge(self, thread: SimulatedThread, waiter: Wait) -> None:
+        """A call that ended before its caller could unmount has left one, by chance."""
+        if waiter.ticket:
+            self.schedule.runnable.pop(thread.number, None)
+
+    def _hold(self, thread: SimulatedThread) -> bool:
+        """Let nothing else happen during a quick call, so that its timing cannot change the run."""
+        deadline = real_monotonic() + _QUICK_CALL
+        while True:
+            self._collect()
+            if self.schedule.runnable.pop(thread.number, None):
+                return True
+            left = deadline - real_monotonic()
+            if left <= 0:
+                self.outside.was_awaited = True
+                return False
+            self.carrier.poll(left)
+
+    def _idle(self) -> bool:
+        """Every thread waits. Return whether one can now run."""
+        runnable, clock, carrier = self.schedule.runnable, self.clock, self.carrier
+        waited = 0.0
+        while self._verdict is None:
+            patience = self.outside.patience(self._grace) - waited
+            # This comes second, since the outside may have done its last deed a moment ago.
+            if carrier.reactor.table or carrier.ready or carrier.queues.unstarted:
+                self._look_around()
+            if runnable:
+                return True
+            if self._settling:
+                self._settling.popleft().wake()
+                continue
+            deadline = clock.next_deadline()
+            if deadline is not None and (patience <= 0 or deadline <= clock.now):
+                for task in clock.jump():
+                    thread = self._threads[task]
+                    runnable[thread.number] = thread
+                if runnable:
+                    return True
+            elif patience > 0:
+                waited += self._await_outside(min(patience, (deadline or math.inf) - clock.now))
+            else:
+                self._on_deadlock()
+        return False
+
+    def _await_outside(self, longest: float) -> float:
+        began = real_monotonic()
+        self.carrier.poll(min(longest, _RECHECK))
+        seconds = real_monotonic() - began
+        self.clock.advance(seconds)
+        self.outside.spend(seconds)
+        return seconds
+
+    def _on_deadlock(self) -> None:
+        if next(iter(self._threads.values())).number == 0:
+            self._conclude(Deadlock, "Every thread waits, and no deadline is left.")
+        elif self._has_collected:
+            self._conclude(Deadlock, limits.LEFT_WAITING)
+        else:  # The workers of an executor end when it is freed, and it may be in a cycle.
+            self._has_collected = True
+            collection = Task(None, gc.collect, (), gc.collect, False, next_ident())
+            self._pool.submit(collection, self.carrier)
+
+    def _unwind(self) -> None:
+        """Raise `Unwind` in each thread, and again in any whose clean-up gets stuck or goes on."""
+        self.state = UNWINDING
+        self.schedule.stop_exploring()
+        runnable = self.schedule.runnable
+        for _ in range(_ROUNDS):
+            self._collect()
+            for thread in self._threads.values():
+                thread.doomed = True
+                if not self._is_away(thread):
+                    runnable[thread.number] = thread
+            last_turn = self.turns + _TURNS_TO_UNWIND * len(self._threads)
+            self._is_round_over = False
+            while self.turns < last_turn and not self._is_round_over:
+                self._look_around()
+                if runnable:
+                    self._give_turn(self.schedule.take_next(self._current))
+                elif self.clock.next_deadline() is None:
+                    break
+                else:
+                    for task in self.clock.jump():
+                        task.nudge()
+
+    @staticmethod
+    def _is_away(thread: SimulatedThread) -> bool:
+        return thread.waiter is not None and type(thread.waiter.on) is BlockingCall
+
+    def _leave(self) -> None:
+        """A call on another OS thread needs its carrier to come back to, however late."""
+        self._pool.close()
+        while any(map(self._is_away, self._threads.values())):
+            self.carrier.poll(_LONGEST_STOP)
+            self._unwind()
+            self.state = OVER
+        self._collect()
+        if self._threads:  # Freeing one that would not unwind would run the rest of its code.
+            interpreter.keep_forever(self)
+
+
+def current_run() -> Run | None:
+    """The run that the current thread is simulated in."""
+    return current_director()  # type: ignore[return-value]
