@@ -15,11 +15,14 @@ SETTINGS: dict[str, tuple[type, str, str]] = {
 }
 _Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 _FLAGS = {name: "--" + name.replace("_", "-") for name in SETTINGS}
-_TAKE_A_VALUE = (*_FLAGS.values(), "--platform-threads")
+_TAKE_A_VALUE = (*_FLAGS.values(), "--platform-threads", "--profile")
+_FORMATS = "FILE is for speedscope, or has collapsed stacks if it ends in .txt or .folded"
+_CPU = "measure running time, and not wall time"
 _EXAMPLES = """examples:
   vthreads run app.py --port 8000    run app.py with virtual threads
   vthreads dump 4242                 why is process 4242 stuck?
   vthreads top 4242                  what is it doing now?
+  vthreads profile 4242              where does its time go?
   vthreads doctor -m app             how are its C libraries treated?"""
 
 
@@ -75,6 +78,8 @@ def _add_run(commands: _Commands) -> argparse.ArgumentParser:
         metavar="GLOB",
         help="threads with a name like this stay OS threads; may be repeated",
     )
+    run.add_argument("--profile", metavar="FILE", help=f"profile the whole run; {_FORMATS}")
+    run.add_argument("--cpu", action="store_true", help=f"with --profile: {_CPU}")
     return run
 
 
@@ -94,6 +99,17 @@ def _add_inspector(commands: _Commands, name: str, summary: str) -> argparse.Arg
         help="how long the process may take to respond (default: 5)",
     )
     return command
+
+
+def _add_profile(commands: _Commands) -> None:
+    profile = _add_inspector(commands, "profile", "sample where a process's threads run and wait")
+    profile.add_argument(
+        "--seconds", type=_SECONDS, default=10.0, metavar="N", help="for how long (default: 10)"
+    )
+    profile.add_argument("--cpu", action="store_true", help=_CPU)
+    profile.add_argument(
+        "-o", "--output", metavar="FILE", help=f"{_FORMATS} (default: vthreads-PID.speedscope.json)"
+    )
 
 
 def _add_doctor(doctor: argparse.ArgumentParser) -> None:
@@ -139,6 +155,7 @@ def parse(words: list[str]) -> argparse.Namespace:
         help="time between updates (default: 1)",
     )
     top.add_argument("--once", action="store_true", help="print one view, as when piped, and exit")
+    _add_profile(commands)
     _add_doctor(commands.add_parser("doctor", help="show what is in effect here, and why"))
     if words[:1] != ["run"]:
         return parser.parse_args(words)
@@ -147,4 +164,6 @@ def parse(words: list[str]) -> argparse.Namespace:
     options.program = words[start:]
     if options.program in ([], ["--"], ["-m"], ["-c"]):
         run.error("name a script, or a module after -m")
+    if options.cpu and options.profile is None:
+        run.error("--cpu needs --profile FILE")
     return options

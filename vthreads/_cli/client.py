@@ -3,6 +3,8 @@
 import contextlib
 import os
 import socket
+from collections.abc import Iterator
+from typing import BinaryIO
 
 import psutil
 
@@ -72,22 +74,34 @@ def _connect(pid: int, timeout: float) -> socket.socket:
     )
 
 
-def ask(pid: int, report: str, timeout: float) -> str:
+@contextlib.contextmanager
+def answer(pid: int, request: str, timeout: float, patience: float) -> Iterator[BinaryIO]:
+    """What the process sends once it has accepted the request. It may pause for `patience`."""
     process = find_process(pid)
     try:
         with _connect(pid, timeout) as sock, sock.makefile("rb") as stream:
-            sock.sendall(address.REQUESTS[report])
-            if stream.readline(64) == address.ACCEPTED:
-                sock.settimeout(max(timeout, _REPORT_TIME))
-                length, body = stream.readline(32), stream.read()
-                if length == b"%d\n" % len(body):
-                    return body.decode(errors="backslashreplace")
+            sock.sendall(address.REQUESTS[request])
+            if stream.readline(64) != address.ACCEPTED:
+                raise _hung_up(pid)
+            sock.settimeout(timeout := max(timeout, patience))
+            yield stream
     except (TimeoutError, BlockingIOError):  # the second, when its backlog is full
         raise Failure(_why_silent(process, timeout)) from None
     except ConnectionError:
-        pass
+        raise _hung_up(pid) from None
+
+
+def ask(pid: int, report: str, timeout: float) -> str:
+    with answer(pid, report, timeout, _REPORT_TIME) as stream:
+        length, body = stream.readline(32), stream.read()
+    if length != b"%d\n" % len(body):
+        raise _hung_up(pid)
+    return body.decode(errors="backslashreplace")
+
+
+def _hung_up(pid: int) -> Failure:
     find_process(pid)
-    raise Failure(
+    return Failure(
         f"process {pid} hung up without a whole answer. It may be exiting or run another version"
         " of vthreads; its log may say more."
     )

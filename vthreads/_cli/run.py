@@ -13,6 +13,7 @@ import sys
 from typing import Any, NoReturn
 
 from vthreads import _config
+from vthreads._cli import profile_file
 from vthreads._cli.arguments import SETTINGS
 from vthreads._cli.failure import Failure
 
@@ -61,6 +62,8 @@ def main(options: argparse.Namespace) -> NoReturn:
         raise Failure("it needs the site module; leave out python's -S.")
     if os.pathsep in _HOOK:
         raise Failure(f"install vthreads in a folder with no {os.pathsep!r} in its path.")
+    if options.profile is not None:
+        profile_file.check(options.profile)
     flags, environment = _interpreter_options(), dict(os.environ)
     if sys.flags.ignore_environment:  # which would ignore the hook: get the same effect without it
         flags = [flag for flag in flags if flag not in ("-E", "-I")]
@@ -77,6 +80,7 @@ def main(options: argparse.Namespace) -> NoReturn:
             "environment": {name: os.environ.get(name) for name in changed},
             "settings": _settings(options),
             "patches": _given(options, "threads", "files", "platform_threads"),
+            "profile": options.profile and [os.path.abspath(options.profile), options.cpu],
         }
     )
     os.execve(sys.executable, [sys.executable, *flags, *options.program], environment)

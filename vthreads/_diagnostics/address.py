@@ -2,7 +2,8 @@
 
 The path depends on the user and the PID alone, never on the environment, which the two ends need
 not share. A client sends one line, a key of `REQUESTS`. The process sends `ACCEPTED` at once, then
-the length of its answer on a line, then the answer in UTF-8.
+the length of its answer on a line, then the answer in UTF-8. To a request for a profile it
+sends `ACCEPTED`, and then a line for each batch of samples until the client hangs up.
 """
 
 import contextlib
@@ -12,6 +13,7 @@ from vthreads._os.unpatched import os
 
 BASES = ("/tmp", "/dev/shm")  # a container with a read-only root has only the second
 REQUESTS = {"text": b"text\n", "json": b"json\n", "summary": b"summary\n"}
+REQUESTS |= {"wall profile": b"wall profile\n", "cpu profile": b"cpu profile\n"}
 ACCEPTED = b"vthreads 1\n"
 
 

@@ -1,6 +1,7 @@
 """`stats`: counts that are worked out when asked for, so that they cost the hot paths nothing."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from vthreads._core import runtime, shadows
@@ -40,10 +41,13 @@ def platform_threads() -> dict[int, threading.Thread]:
 def stats() -> Stats:
     """Count the threads by state, the carriers, and what the schedulers have done so far."""
     found = list(map(state_of, runtime.tasks()))
-    states = [
-        found.count(ThreadState[name])
-        for name in ("RUNNABLE", "BLOCKED", "WAITING", "TIMED_WAITING")
-    ]
+    return stats_with(found.count)
+
+
+def stats_with(count: Callable[[ThreadState], int]) -> Stats:
+    """`count(state)` says how many threads are in a state, which is the slow part to find out."""
+    names = "RUNNABLE", "BLOCKED", "WAITING", "TIMED_WAITING"
+    states = [count(ThreadState[name]) for name in names]
     totals, pools, carriers = runtime.past_counts.copy(), runtime.pools, runtime.carriers()
     for pool in pools:
         totals.update(dict(pool.counts))

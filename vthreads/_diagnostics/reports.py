@@ -11,12 +11,12 @@ from vthreads._diagnostics.counters import stats
 from vthreads._diagnostics.pause import collection_paused
 from vthreads._diagnostics.schema import CallRow, CarrierRow, FrameRow, Overview, WaitRow
 from vthreads._diagnostics.snapshot import Record, Snapshot, name_of
+from vthreads._diagnostics.spread import spread
 from vthreads._diagnostics.stacks import Frame, Stack
 from vthreads._os.unpatched import os, time
 
 VERSION = 1  # raised when a field is removed or changes its meaning, not when one is added
 _SAMPLE = 1000
-_GOLDEN = 0.6180339887
 _ROWS = 50
 
 
@@ -85,10 +85,8 @@ def _sample(tasks: list[Task]) -> dict[Task, float]:
             kinds[type(waiter.on)].append(task)
     weights: defaultdict[Task, float] = defaultdict(float)
     for group in kinds.values():
-        size = min(len(group), _SAMPLE)
-        step = len(group) / size
-        for n in range(size):  # not every nth, which could fall in step with how they were started
-            weights[group[int((n + n * _GOLDEN % 1) * step)]] += step
+        for task, weight in spread(group, _SAMPLE):
+            weights[task] += weight
     return weights
 
 

@@ -11,11 +11,12 @@ import signal
 import sys
 import threading
 import traceback
+from collections.abc import Iterator
 from typing import Any
 
 from vthreads._core import notices
 from vthreads._cpython.patching import original
-from vthreads._diagnostics import address, reports
+from vthreads._diagnostics import address, profiling, reports
 from vthreads._diagnostics.listener import Listener, close_socket, knock
 from vthreads._diagnostics.pause import collection_paused
 from vthreads._os import unpatched
@@ -32,10 +33,21 @@ _REPORTS = {
     address.REQUESTS["json"]: reports.as_json,
     address.REQUESTS["summary"]: reports.summary,
 }
+_PROFILES = {address.REQUESTS["wall profile"]: False, address.REQUESTS["cpu profile"]: True}
 _recv, _send = _socket.socket.recv, _socket.socket.send
 _set_mask = original(_signal.pthread_sigmask)
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
 _NO_SIGPIPE = getattr(_socket, "MSG_NOSIGNAL", 0)
+
+
+@contextlib.contextmanager
+def signals_blocked() -> Iterator[None]:
+    """Signals are the program's. A thread started here inherits the mask, and so never gets one."""
+    mask = _set_mask(signal.SIG_BLOCK, _signal.valid_signals() - _FAULTS)
+    try:
+        yield
+    finally:
+        _set_mask(signal.SIG_SETMASK, mask)
 
 
 class _Client:
@@ -50,11 +62,14 @@ class _Client:
         if self.answer is None:
             received = _recv(self.sock, 64)
             self._request += received
-            report = _REPORTS.get(self._request)
-            if report is None:
-                return bool(received) and any(key.startswith(self._request) for key in _REPORTS)
+            known = address.REQUESTS.values()
+            if self._request not in known:
+                return bool(received) and any(key.startswith(self._request) for key in known)
             _send(self.sock, address.ACCEPTED, _NO_SIGPIPE)
-            body = report().encode("utf-8", "backslashreplace")
+            if self._request in _PROFILES:
+                profiling.serve(self.sock, cpu=_PROFILES[self._request])
+                return False
+            body = _REPORTS[self._request]().encode("utf-8", "backslashreplace")
             self.answer = memoryview(b"%d\n%b" % (len(body), body))
         self.deadline = monotonic() + _STALL
         self.answer = self.answer[_send(self.sock, self.answer, _NO_SIGPIPE) :]
@@ -73,12 +88,8 @@ class Server:
 
     def start(self) -> None:
         self._turn = turn = object()
-        # Signals are the program's. A thread inherits its mask, and so never has an open one.
-        mask = _set_mask(signal.SIG_BLOCK, _signal.valid_signals() - _FAULTS)
-        try:
+        with signals_blocked():
             unpatched.start_thread(self._run, (turn, begun := unpatched.Signal()))
-        finally:
-            _set_mask(signal.SIG_SETMASK, mask)
         begun.wait(_STOP_TIME)
 
     def stop(self) -> bool:

@@ -52,8 +52,10 @@ class Snapshot:
     that asked for it, which counts as running.
     """
 
-    def __init__(self, tasks: list[Task], caller: Task | None = None) -> None:
-        self.table = StackTable()
+    def __init__(
+        self, tasks: list[Task], caller: Task | None = None, table: StackTable | None = None
+    ) -> None:
+        self.table = table or StackTable()
         self.records: dict[int, Record] = {}
         self._caller = caller
         self._scopes: dict[int, tuple[object, Scope]] = {}

@@ -37,6 +37,8 @@ def _start() -> None:
             importlib.import_module("vthreads._cli.startup").begin(
                 plan["settings"], plan["patches"]
             )
+            if plan["profile"]:
+                importlib.import_module("vthreads._cli.recording").begin(*plan["profile"])
         except Exception:  # `site` would let the program run unpatched
             sys.excepthook(*sys.exc_info())
             os._exit(1)
