@@ -84,6 +84,7 @@ class Run:
         self.steps = 0
         self.schedule = []
         self.story = []
+        self.handlers = []  # of the signals that have come for the main thread
         self.failure = None
 
     def execute(self, main):

@@ -1,12 +1,13 @@
 """The search: every schedule with few preemptions, depth first, and seeded ones with more."""
 
-import gc
 import random
 
 from tests.races.baton import Run
 from tests.races.points import Points
 from tests.races.stage import Stage
+from vthreads._os import unpatched
 
+_collect = unpatched.gc.collect
 _SEEDED_PREEMPTIONS = (2, 3, 4, 6, 10)  # about how many a seeded schedule has
 
 
@@ -26,7 +27,7 @@ class Explorer:
 
     def _run(self, choose):
         if self.runs % 100 == 99:
-            gc.collect(1)  # only between runs, so that no finalizer makes two of them differ
+            _collect(1)  # only between runs, so that no finalizer makes two of them differ
         self.runs += 1
         run = Run(choose, self._points.trace_this_thread)
         run.execute(lambda: Stage(run).play(self._scenario))

@@ -1,4 +1,4 @@
-"""Stand-ins for what blocks or tells the time in `vthreads._os`. All above that layer is real."""
+"""Stand-ins for what blocks, tells the time or comes from outside. All above them is real."""
 
 import collections
 import ctypes
@@ -8,9 +8,10 @@ import threading
 import time
 
 from tests.races.baton import Run
-from vthreads._cpython import capi, interpreter, sections, tripwire
+from vthreads._cpython import capi, interpreter, sections, signals, tripwire
 from vthreads._os import poller, unpatched
 
+_RealPoller, _real_poll, _real_select = poller.new_poller, unpatched.poll, unpatched.select.select
 _TICK = 1e-6  # each reading of the clock takes this long
 _BLANKS = collections.defaultdict(lambda: ctypes.create_string_buffer(4096))
 
@@ -49,8 +50,15 @@ class Signal:
         return sent
 
     def bare_wait(self, timeout):
-        if not self.wait(timeout):
-            raise queue.Empty
+        """The main thread runs signal handlers while it waits, as CPython's does."""
+        handlers = Run.current.handlers if signals.is_main_thread() else []
+        _point()
+        Run.current.block(lambda: self.sent or handlers, timeout)
+        if handlers:
+            signals._Guard(handlers.pop())(0, sys._getframe())
+        elif self.wait(0):
+            return
+        raise queue.Empty
 
     def send(self):
         _point()
@@ -84,21 +92,40 @@ class Bell(Signal):
 
 
 class Poller:
-    """It has no descriptor but its bell."""
+    """Its descriptors are real, and it asks the real poller without ever waiting in it."""
 
     def __init__(self):
         self.bell = Bell()
+        self._real = None
+
+    def arm(self, fd, events):
+        _point()
+        self._real = self._real or _RealPoller()
+        self._real.arm(fd, events)
+
+    def _has_news(self):
+        return self.bell.sent or (self._real and _real_select([self._real._epoll], [], [], 0)[0])
 
     def poll(self, timeout):
-        _point()
-        Run.current.block(lambda: self.bell.sent, timeout)
-        return [(self.bell.fd, poller.READ)] if self.bell.sent else []
+        self.doze(timeout)
+        reports = list(self._real.poll(0)) if self._real else []
+        return [*reports, (self.bell.fd, poller.READ)] if self.bell.sent else reports
 
     def doze(self, timeout):
-        self.poll(timeout or None)
+        _point()
+        Run.current.block(self._has_news, timeout)
 
     def close(self):
-        pass
+        if self._real:
+            self._real.close()
+
+
+def poll(polled, milliseconds):
+    """A platform thread's wait for its descriptors."""
+    _point()
+    if milliseconds != 0:
+        Run.current.block(lambda: _real_poll(polled, 0), milliseconds and milliseconds / 1000)
+    return _real_poll(polled, 0)
 
 
 def current_thread_state():
@@ -107,13 +134,28 @@ def current_thread_state():
 
 
 class Tripwire:
-    """It never goes off, and always finds its carrier in the same C call."""
+    """It goes off only in `compute`. Anywhere else it finds its carrier in the same C call."""
 
-    def __init__(self, *args):
-        pass
+    def __init__(self, state, on_trip, mutex):
+        self._on_trip = on_trip
+        self._armed = self._computing = False
+
+    def arm(self, tries):
+        _point()
+        self._armed = True
+
+    def disarm(self):
+        self._armed = False
+
+    def compute(self, seconds):
+        self._computing = True
+        sleep(seconds)
+        self._computing = False
+        if self._armed and (error := self._on_trip(sys._getframe())):
+            raise error
 
     def call_in_progress(self):
-        return self
+        return None if self._computing else self
 
     def __getattr__(self, name):
         return lambda *args: ()
@@ -130,11 +172,13 @@ def install():
         id(unpatched.Signal): Signal,
         id(unpatched.Mutex): Mutex,
         id(poller.new_poller): Poller,
+        id(unpatched.poll): poll,
         id(capi.current_thread_state): current_thread_state,
         id(tripwire.Tripwire): Tripwire,
     }
     # Sections would turn the explorer's trace hook off, so each thread's go to blank memory.
     sections._cached.clear()
+    signals._Deferred.__getitem__ = lambda *args: -1  # A pending call would go to the real one.
     sections._GLOBALS["_current_thread_state"] = current_thread_state
     modules = [module for name, module in sys.modules.items() if name.startswith("vthreads.")]
     for module in (*modules, threading, queue):

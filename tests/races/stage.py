@@ -14,6 +14,8 @@ from vthreads._core import collector, current_host, notices, runtime
 from vthreads._core.current import hosts
 from vthreads._core.monitor.monitor import Monitor
 from vthreads._core.monitor.standby import standby
+from vthreads._cpython import signals
+from vthreads._os import unpatched
 from vthreads._sync import waits
 
 SCENARIOS = {}
@@ -106,6 +108,7 @@ class Stage:
         hosts.clear()
         runtime._reset()
         standby.reset()
+        signals.after_fork()  # This makes the scenario's thread the main one.
         Monitor.run = lambda monitor: None
         for generator in _generators:
             generator.seed(0)
@@ -150,6 +153,25 @@ class Stage:
     def point(self):
         """A switch point in the scenario's own code."""
         self._run.point(sys._getframe(1))
+
+    def signal(self, handler):
+        """A signal comes at some moment from now on. Its handler runs on the scenario's thread."""
+        return self.platform(self._run.handlers.append, lambda number, frame: handler())
+
+    def handle_signals(self):
+        """A point outside any section, at which a deferred or late handler runs."""
+        signals.run_deferred()
+        while self._run.handlers:
+            self._run.handlers.pop()(0, None)
+
+    def compute(self, seconds):
+        """On a virtual thread: run Python code, at the end of which it may be preempted."""
+        current_host().tripwire.compute(seconds)
+
+    def garbage(self, *finalizers):
+        """The next collection calls these. A real one would meet the garbage of earlier runs."""
+        pending = list(finalizers)
+        unpatched.gc.collect = lambda generation: len([pending.pop()() for _ in pending[:]])
 
     def until(self, condition):
         self._run.block(condition)
