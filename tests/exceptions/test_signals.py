@@ -1,0 +1,88 @@
+"""Signal handlers wait for atomic sections, and are otherwise as they always were."""
+
+import signal
+
+import pytest
+
+from tests.support import program
+
+IN_A_SECTION = """
+import signal, sys, vthreads
+from vthreads._core import atomic
+
+def stop(number, frame):
+    steps.append("handler")
+    raise TimeoutError
+
+@atomic
+def section():
+    signal.raise_signal(signal.SIGALRM)
+    if sys.argv[2] == "restored":
+        vthreads._cpython.signals._set_in_c(signal.SIGALRM, 0)
+    steps.append("section")
+
+steps = []
+if sys.argv[1] == "early":
+    signal.signal(signal.SIGALRM, stop)
+    vthreads.patch_all()
+elif sys.argv[1] == "late":
+    vthreads.patch_all()
+    signal.signal(signal.SIGALRM, stop)
+else:
+    import threading
+    signal.signal(signal.SIGALRM, stop)
+    patcher = threading.Thread(target=vthreads.patch_all)
+    patcher.start()
+    patcher.join()
+    vthreads.yield_now()
+assert signal.getsignal(signal.SIGALRM) is stop
+try:
+    section()
+    print("too late")
+except TimeoutError:
+    print(*steps)
+"""
+
+
+@pytest.mark.parametrize("installed", ["early", "late", "early, patched by another thread"])
+def test_a_handler_runs_as_the_section_ends(installed):
+    assert program(IN_A_SECTION, installed, "kept").stdout.endswith("section handler\n")
+
+
+def test_a_signal_is_not_sent_again_to_a_default_action():
+    assert program(IN_A_SECTION, "late", "restored").stdout.endswith("section handler\n")
+
+
+def test_a_handler_from_before_patching_keeps_what_c_put_in_front_of_it():
+    def script():
+        import faulthandler
+        import signal
+
+        import vthreads
+
+        signal.signal(signal.SIGUSR1, lambda number, frame: print("handler"))
+        faulthandler.register(signal.SIGUSR1, chain=True)
+        vthreads.patch_all()
+        signal.raise_signal(signal.SIGUSR1)
+
+    done = program(script)
+    assert done.stdout == "handler\n" and "most recent call first" in done.stderr
+
+
+def test_ctrl_c_ends_a_read_that_blocks_in_c():
+    def script():
+        import os
+        import signal
+
+        import vthreads
+
+        vthreads.patch_all()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
+        open(os.pipe()[0], "rb").readline()  # noqa: SIM115
+
+    done = program(script, check=False)
+    assert "KeyboardInterrupt" in done.stderr and done.returncode in (
+        -signal.SIGINT,
+        -signal.SIGALRM,
+    )
