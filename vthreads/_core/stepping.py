@@ -5,7 +5,7 @@ a pool to itself, no spares and no timers, and the monitor leaves it alone.
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Protocol, cast
 
@@ -29,10 +29,7 @@ _HUB_PAUSE = 0.001
 
 
 class Director(Protocol):
-    """Its methods are called on the carrier, inside an atomic section."""
-
-    def direct(self) -> None:
-        """On the hub: call `run_turn` for as long as there is work. Then the carrier ends."""
+    """Its methods are called on a task's greenlet, inside an atomic section."""
 
     def block(self, waiter: Wait | None, deadline: float | None) -> None:
         """As `Host.block`, by way of `unmount`. With no `waiter`, the task is only yielding."""
@@ -42,9 +39,10 @@ class Director(Protocol):
 
 
 class SteppedCarrier(Carrier):
-    __slots__ = ("director",)
+    __slots__ = ("director", "main")
 
-    director: Director
+    director: Director  # `main` sets this before it runs any task.
+    main: Callable[[], None]  # The hub calls this, and the carrier ends when it returns.
 
     @property
     def answered_at(self) -> float:
@@ -115,7 +113,7 @@ class SteppedCarrier(Carrier):
 
     def _schedule(self, turns: int | None = None) -> None:
         self.hub_due = float("-inf")
-        self.director.direct()
+        self.main()
 
 
 class SteppedPool(Pool):
@@ -128,10 +126,9 @@ class SteppedPool(Pool):
         self.carriers = self.open = self.regular = (self.carrier,)
 
     @atomic
-    def begin(self, director: Director, first: Task) -> None:
-        self.carrier.director = director
+    def begin(self, main: Callable[[], None]) -> None:
+        self.carrier.main = main
         try:
-            self.submit(first, hosts[get_ident()])
             unpatched.start_thread(self.carrier.run, ())
         except BaseException:
             runtime.forget(self)

@@ -1,6 +1,7 @@
 """Running threads in virtual time and in a chosen order. `vthreads.testing` is the way in.
 
 search      `simulate` and `explore`, with `shrinking` for what they find
+series      runs one after another on a carrier, and the caller's watch over them
 run         one run: its turns, its `limits` and its end
 schedule    which thread goes next, by one of the `strategies`, which `seeds` write as numbers
 points      where a thread can be switched out: lines and synchronisation

@@ -1,10 +1,9 @@
-"""One run of a function and its threads, on a stepped carrier of its own.
+"""One run of a function and its threads, as the director of a stepped carrier.
 
-    RUNNING ──a failure, or the last non-daemon thread ends──► UNWINDING ──► OVER
+    RUNNING ──a failure, or the last non-daemon thread ends──► UNWINDING
 
 The hub gives one thread a turn after another. When none can run it tries, in this order: ready
 descriptors, threads in `settle`, the outside world, the next deadline; and then it is a deadlock.
-The caller's thread only watches, and arms the tripwire if a turn goes on for long.
 """
 
 import contextvars
@@ -16,23 +15,20 @@ from collections import deque
 from collections.abc import Callable
 from types import CodeType, FrameType
 
-from vthreads._config import gil_enabled
+from vthreads._concurrent import selection
 from vthreads._core import (
     BlockingCall,
-    ParkingLot,
-    Shield,
+    SteppedPool,
     Task,
     Wait,
     Waiter,
     atomic,
     current_director,
     current_task,
-    new_stepped_pool,
     next_ident,
 )
 from vthreads._cpython import interpreter
 from vthreads._cpython.async_exceptions import Error
-from vthreads._cpython.empty_loops import break_out, is_caught_in_one
 from vthreads._errors import Interrupted
 from vthreads._simulation import limits, report
 from vthreads._simulation.clock import SLEEP, Clock, real_monotonic
@@ -44,10 +40,9 @@ from vthreads._threads.spawning import prepare
 
 __tracebackhide__ = True  # pytest leaves this module's frames out of a failure.
 
-_LOOK = 0.05  # The caller looks this often at how the run is going.
 _RECHECK = 0.005  # The hub asks this often whether the outside is still worth waiting for.
 _QUICK_CALL = 0.25  # A call on another OS thread that ends this soon is part of its caller's turn.
-_LONGEST_STOP = 2.0  # A caller that is interrupted waits this long for the threads to unwind.
+_DOZE = 60.0
 _ROUNDS, _TURNS_TO_UNWIND = 20, 100
 _STEPS_KEPT = 20_000
 
@@ -55,15 +50,14 @@ _STEPS_KEPT = 20_000
 class State(enum.Enum):
     RUNNING = "running"
     UNWINDING = "unwinding"
-    OVER = "over"
 
 
-RUNNING, UNWINDING, OVER = State
+RUNNING, UNWINDING = State
 Begin = Callable[[], object]
 
 
 class Run:
-    """All of it belongs to the carrier, from `execute` until the state is OVER."""
+    """All of it belongs to the carrier, until `direct` returns."""
 
     def __init__(
         self, fn: Callable[[], object], strategy: Strategy | None, begin: Begin, grace: float
@@ -76,7 +70,7 @@ class Run:
         self.state = RUNNING
         self.value: object = None
         self.failure: BaseException | None = None
-        self.culprit: SimulatedThread | None = None  # It raised `failure`.
+        self._culprit: SimulatedThread | None = None  # It raised `failure`.
         self.steps: deque[report.Step] = deque(maxlen=_STEPS_KEPT)
         self.turns = self.points = 0
         self._threads: dict[Task, SimulatedThread] = {}  # These have not ended.
@@ -87,57 +81,33 @@ class Run:
         self._sightings: list[report.Sighting] = []
         self._has_collected = False
         self._is_round_over = False  # A thread has gone on computing after `Unwind`.
-        self._watchers = ParkingLot()
 
-    # The caller's thread runs these.
+    @property
+    def has_failed(self) -> bool:
+        return self.failure is not None or self._verdict is not None
 
-    def execute(self) -> None:
-        """Run to the end. It raises only what is raised in the caller, such as Ctrl-C."""
-        _, task = prepare(self._main, (), None, contextvars.copy_context())
-        task.daemon = False
-        self._pool = new_stepped_pool()
-        self.carrier = self._pool.carrier
-        self.outside = Outside(self.carrier, current_task(), self.clock)
-        try:
-            self._pool.begin(self, task)
-            self._watch(math.inf)
-        except BaseException as error:
-            self._stop(error)
-            raise
-        if self._verdict is not None and self.failure is None:
-            kind, headline = self._verdict
-            self.failure = kind(report.stuck_threads(headline, self._sightings))
+    @property
+    def has_threads(self) -> bool:
+        return bool(self._threads)
 
-    def _watch(self, deadline: float) -> None:
-        progress = None
-        while self.state is not OVER and (now := real_monotonic()) < deadline:
-            if progress == (progress := (self.turns, self.points)):
-                self._arm()
-            self._watchers.wait("a simulation", lambda: self.state is OVER, now + _LOOK)
+    def conclude(self, kind: type[Exception], headline: str) -> None:
+        """From any thread: end the run with an error that shows each thread's stack."""
+        if self.state is RUNNING and self._verdict is None:
+            self._verdict = kind, headline
 
-    @atomic
-    def _arm(self) -> None:
-        carrier = self.carrier
-        if carrier.tripwire is not None and carrier.task is not carrier.idle_task:
-            carrier.tripwire.arm(_ROUNDS)
-            if gil_enabled() and (frame := carrier.tripwire.frame()) and is_caught_in_one(frame):
-                self._conclude(LimitError, limits.TOO_LONG)
-                self._sightings = self._sightings or report.sight(self._threads, frame)
-                break_out(carrier.idle_task.ident, Unwind)
+    def take_sightings(self, running: FrameType | None) -> None:
+        self._sightings = self._sightings or report.sight(self._threads, running)
 
-    def _stop(self, error: BaseException) -> None:
-        self._interrupt_hub()
-        with Shield():
-            self._watch(real_monotonic() + _LONGEST_STOP)
-        for task in self._pool.tasks():
-            task.daemon = True  # One that is stuck in C must not keep the process from ending.
-        if self._sightings:
-            error.add_note(report.stuck_threads("The simulation was stopped.", self._sightings))
+    # The caller's thread runs these once the run is over.
 
-    @atomic
-    def _interrupt_hub(self) -> None:
-        self._conclude(LimitError, "The simulation was stopped.")
-        self.carrier.wake()
+    def stuck_threads(self) -> str | None:
+        return self._verdict and report.stuck_threads(self._verdict[1], self._sightings)
+
+    def word_failure(self) -> None:
+        if self.failure is None and self._verdict is not None:
+            self.failure = self._verdict[0](self.stuck_threads())
+        elif self.failure is not None and self._culprit is not None and self._culprit.number:
+            self.failure.add_note(f"It was not caught in {report.label(self._culprit)}.")
 
     # Simulated threads run these.
 
@@ -160,12 +130,8 @@ class Run:
             return None
 
     def fail(self, error: BaseException) -> None:
-        if self.state is RUNNING and self.failure is None and self._verdict is None:
-            self.failure, self.culprit = error, self._current
-
-    def _conclude(self, kind: type[Exception], headline: str) -> None:
-        if self.state is RUNNING and self._verdict is None:
-            self._verdict = kind, headline
+        if self.state is RUNNING and not self.has_failed:
+            self.failure, self._culprit = error, self._current
 
     @atomic
     def settle(self) -> None:
@@ -232,14 +198,14 @@ class Run:
     @atomic
     def exceed(self, frame: FrameType, headline: str) -> None:
         """The running thread has met a limit, or is still running after the end."""
-        self._conclude(LimitError, headline)
+        self.conclude(LimitError, headline)
         thread = self._current
         if not thread.doomed and self.carrier.can_preempt(frame):
             self._is_round_over = self.state is not RUNNING
             self.block(None, None)
         else:
             thread.doomed = False
-            self._sightings = self._sightings or report.sight(self._threads, frame)
+            self.take_sightings(frame)
             raise Unwind
 
     def on_trip(self, frame: FrameType) -> Error | None:
@@ -278,27 +244,26 @@ class Run:
 
     # The hub runs the rest.
 
-    def direct(self) -> None:
-        try:
-            if self.state is RUNNING:
-                self._collect()
-                self._current = next(iter(self._threads.values()))
-                self._run()
-                self._unwind()
-        except BaseException as error:
-            self.failure = error
-        finally:
-            for task in self._threads:
-                task.daemon = True
-            self.state = OVER
-            self._watchers.wake_all()
-        self._leave()
+    def direct(self, pool: SteppedPool, caller: Task, context: contextvars.Context) -> None:
+        self._pool, self.carrier = pool, pool.carrier
+        self.carrier.director = self
+        self.outside = Outside(self.carrier, caller, self.clock)
+        selection._shuffle.__self__.seed(0)  # type: ignore[attr-defined]
+        _, main = prepare(self._main, (), None, context)
+        main.daemon = False
+        pool.submit(main, self.carrier)
+        self._collect()
+        self._current = self._threads[main]
+        self._run()
+        self._unwind()
+        for task in self._threads:
+            task.daemon = True
 
     def _run(self) -> None:
         runnable, carrier = self.schedule.runnable, self.carrier
         while self._non_daemons and self.failure is None and self._verdict is None:
             if self.turns >= limits.MOST_TURNS:
-                self._conclude(LimitError, limits.too_many_turns(self.clock.elapsed))
+                self.conclude(LimitError, limits.too_many_turns(self.clock.elapsed))
             elif self._successor is not None:
                 thread, self._successor = self._successor, None
                 self._give_turn(thread)
@@ -307,8 +272,8 @@ class Run:
                     self._look_around()
                 if runnable or self._idle():
                     self._give_turn(self.schedule.take_next(self._current))
-        if self._verdict is not None and not self._sightings:
-            self._sightings = report.sight(self._threads, None)
+        if self._verdict is not None:
+            self.take_sightings(None)
 
     def _give_turn(self, thread: SimulatedThread) -> None:
         carrier, task = self.carrier, thread.task
@@ -382,9 +347,9 @@ class Run:
 
     def _on_deadlock(self) -> None:
         if next(iter(self._threads.values())).number == 0:
-            self._conclude(Deadlock, "Every thread waits, and no deadline is left.")
+            self.conclude(Deadlock, "Every thread waits, and no deadline is left.")
         elif self._has_collected:
-            self._conclude(Deadlock, limits.LEFT_WAITING)
+            self.conclude(Deadlock, limits.LEFT_WAITING)
         else:  # The workers of an executor end when it is freed, and it may be in a cycle.
             self._has_collected = True
             collection = Task(None, gc.collect, (), gc.collect, False, next_ident())
@@ -397,6 +362,8 @@ class Run:
         runnable = self.schedule.runnable
         for _ in range(_ROUNDS):
             self._collect()
+            if not self._threads:
+                return
             for thread in self._threads.values():
                 thread.doomed = True
                 if not self._is_away(thread):
@@ -417,14 +384,11 @@ class Run:
     def _is_away(thread: SimulatedThread) -> bool:
         return thread.waiter is not None and type(thread.waiter.on) is BlockingCall
 
-    def _leave(self) -> None:
+    def leave(self) -> None:
         """A call on another OS thread needs its carrier to come back to, however late."""
-        self._pool.close()
         while any(map(self._is_away, self._threads.values())):
-            self.carrier.poll(_LONGEST_STOP)
+            self.carrier.poll(_DOZE)
             self._unwind()
-            self.state = OVER
-        self._collect()
         if self._threads:  # Freeing one that would not unwind would run the rest of its code.
             interpreter.keep_forever(self)
 

@@ -1,16 +1,16 @@
 """`simulate` and `explore`: one run, or a search for a run that fails, which is then shrunk."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar, cast
 
-from vthreads._concurrent import selection
 from vthreads._diagnostics.text import counted, printable
 from vthreads._patch import _chosen as patch_choices
 from vthreads._patch import is_patched
 from vthreads._simulation import hooks, outside, points, report, seeds
 from vthreads._simulation.errors import Counterexample, Deadlock, LimitError
 from vthreads._simulation.run import Run, current_run
+from vthreads._simulation.series import first_failure
 from vthreads._simulation.shrinking import Shrinker
 
 __tracebackhide__ = True  # pytest leaves this module's frames out of a failure.
@@ -36,17 +36,38 @@ def _check_whole(name: str, value: object) -> None:
         raise TypeError(f"{name} is {value!r}; give a whole number.")
 
 
-def _run(fn: Callable[[], object], seed: int | None, grace: float | None = None) -> Run:
+def _prepare(fn: Callable[[], object], seed: int | None, grace: float | None = None) -> Run:
     grace = outside.GRACE if grace is None else grace
     if seed is None:
-        run = Run(fn, None, lambda: None, grace)
-    else:
-        run = Run(fn, seeds.strategy_of(seed), points.begin_thread, grace)
-    selection._shuffle.__self__.seed(0)  # type: ignore[attr-defined]
-    run.execute()
-    if run.failure is not None and run.culprit is not None and run.culprit.number:
-        run.failure.add_note(f"It was not caught in {report.label(run.culprit)}.")
+        return Run(fn, None, lambda: None, grace)
+    return Run(fn, seeds.strategy_of(seed), points.begin_thread, grace)
+
+
+def _run(fn: Callable[[], object], seed: int | None, grace: float | None = None) -> Run:
+    run = _prepare(fn, seed, grace)
+    first_failure(iter([run]))
     return run
+
+
+class _Runs:
+    """The runs of one search. The first is the fair one, and each measures the program."""
+
+    def __init__(self, fn: Callable[[], object], seed: int) -> None:
+        self._fn, self._seed = fn, seed
+        self._choices = self.number = 0
+        self.latest_seed = seeds.listing({})
+
+    def up_to(self, count: int) -> Iterator[Run]:
+        for self.number in range(count):
+            if self.number:
+                self.latest_seed = seeds.for_run(self._seed, self.number, self._choices)
+            run = _prepare(self._fn, self.latest_seed)
+            yield run
+            self._choices = max(self._choices, run.schedule.choices)
+
+    def later_seeds(self) -> Iterator[int]:
+        for number in range(self.number + 1, self.number + 1 + _OTHER_SEEDS):
+            yield seeds.for_run(self._seed, number, self._choices)
 
 
 def simulate(fn: Callable[[], T], /, seed: int | None = None) -> T:
@@ -85,26 +106,22 @@ def search(
     _check_whole("seed", seed)
     if runs < 1:
         raise ValueError(f"runs is {runs}; it must be at least 1.")
+
+    def program() -> None:
+        fn()  # What it returns is freed here, since that may run finalizers.
+
+    series = _Runs(program, seed)
     with hooks.exploring():
-        choices = 0
-        for number in range(runs):
-            # The first run is the fair one, and measures the program for the others.
-            found = seeds.for_run(seed, number, choices) if number else seeds.listing({})
-            run = _run(fn, found)
-            if run.failure is not None:
-                if issubclass(type(run.failure), (KeyboardInterrupt, *no_failures)):
-                    raise run.failure
-                break
-            choices = max(choices, run.schedule.choices)
-        else:
+        run = first_failure(series.up_to(runs))
+        if run is None or run.failure is None:
             return
-        later = range(number + 1, number + 1 + _OTHER_SEEDS)
-        other_seeds = (seeds.for_run(seed, each, choices) for each in later)
-        found, run, repeats = _simplest(fn, found, run, other_seeds)
+        if issubclass(type(run.failure), (KeyboardInterrupt, *no_failures)):
+            raise run.failure
+        found, run, repeats = _simplest(program, series.latest_seed, run, series.later_seeds())
     assert run.failure is not None
     switches = len(run.schedule.departures)
     lines = [
-        f"Run {number + 1} of {runs} failed with {report.summary(run.failure)}",
+        f"Run {series.number + 1} of {runs} failed with {report.summary(run.failure)}",
         f"It takes {counted(switches, 'departure')} from the fair order:",
         report.interleaving(run.steps),
     ]
