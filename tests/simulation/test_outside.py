@@ -1,5 +1,6 @@
 """A wait for the real world neither times out falsely nor counts as a deadlock."""
 
+import ctypes
 import queue
 import socket
 import subprocess
@@ -53,6 +54,14 @@ def test_a_timeout_for_the_outside_still_runs_out_and_a_long_sleep_beside_a_chil
 def test_a_call_on_another_os_thread(monkeypatch, quick):
     monkeypatch.setattr(run, "_QUICK_CALL", quick)
     assert simulate(lambda: vthreads.spawn(vthreads.blocking, slowly, 7).result(PATIENCE)) == 7
+
+
+@pytest.mark.parametrize("quick", [0.001, 1], ids=["slow", "quick"])
+def test_a_slow_call_into_c(monkeypatch, quick):
+    monkeypatch.setattr(run, "_QUICK_CALL", quick)
+    usleep = ctypes.CDLL(None).usleep
+    assert simulate(lambda: vthreads.spawn(usleep, int(MOMENT * 1e6)).result(PATIENCE)) == 0
+    assert simulate(lambda: usleep(int(MOMENT * 1e6))) == 0
 
 
 def test_a_platform_thread_that_the_run_starts():

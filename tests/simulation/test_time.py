@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import datetime
 import http.server
+import multiprocessing
 import os
 import queue
 import sched
@@ -207,6 +208,18 @@ def test_deadlines_that_differ_only_by_rounding_fire_in_the_order_of_their_setti
         return order
 
     assert simulate(main) == ["a", "b", "c"]
+
+
+def test_a_loop_that_must_get_past_its_deadline_ends():
+    def main():
+        near, far = multiprocessing.Pipe()
+        with near, far:
+            assert not near.poll(0) and not near.poll(HOUR)
+        deadline = time.time()
+        while time.time() <= deadline:
+            pass
+
+    assert elapsed(main) == pytest.approx(HOUR, abs=0.01)
 
 
 def test_asyncio_can_sleep_for_years():

@@ -17,6 +17,7 @@ SLEEP = sys.intern("sleep")  # A waiter is on this if it waits for nothing but t
 # Deadlines this close are one instant. Otherwise the rounding of sums such as 0.1 + 0.2 would
 # decide their order, and that depends on where the clock began.
 _TIE = 2e-7
+_CREEP = 2.0**-20  # It is about a microsecond.
 _EXACT = 1024  # A multiple of 1/1024 s is added to the clock without rounding.
 
 
@@ -24,7 +25,7 @@ class Clock:
     """It starts at the next whole second of each real clock, so that differences are exact."""
 
     def __init__(self) -> None:
-        self.now = self.start = float(math.ceil(real_monotonic()))
+        self.now = self.start = self._crept_to = float(math.ceil(real_monotonic()))
         self.wall_start = math.ceil(_real_time())
         self.counter_start = math.ceil(_real_counter())
         self.readings = 0  # It counts the program's readings since the clock last moved.
@@ -34,6 +35,14 @@ class Clock:
     @property
     def elapsed(self) -> float:
         return self.now - self.start
+
+    def shown(self) -> float:
+        """The time since the start, as the program sees it."""
+        return max(self.now, self._crept_to) - self.start
+
+    def creep(self) -> None:
+        """Show the program a slightly later time, until the clock catches up with that."""
+        self._crept_to = max(self.now, self._crept_to) + _CREEP
 
     def add(self, deadline: float, waiter: Wait) -> None:
         if deadline != math.inf:

@@ -14,6 +14,7 @@ import psutil
 from vthreads._core import (
     BlockingCall,
     FileWaiter,
+    Host,
     SteppedCarrier,
     SteppedPool,
     Task,
@@ -32,6 +33,11 @@ GRACE_LEFT = "_vthreads_grace_left"  # A condition's attribute. It is 0 if a sim
 _OUTSIDE_WORDS = ("child process", "a child process", "a semaphore", "the main thread")
 
 
+def is_call(waiter: Wait | None) -> bool:
+    """Whether it is for a call on another OS thread: a compensating carrier, or a shadow."""
+    return waiter is not None and issubclass(type(waiter.on), (BlockingCall, Host))
+
+
 def _is_idle(task: Task) -> bool:
     """Whether it has ended, or waits for something that only another thread can provide."""
     waiter = task.waiter
@@ -40,7 +46,7 @@ def _is_idle(task: Task) -> bool:
         and bool(waiter.ticket)
         and getattr(waiter, "deadline", None) is None
         and not isinstance(waiter, FileWaiter)
-        and not isinstance(waiter.on, BlockingCall)
+        and not is_call(waiter)
         and not task.has_alarms
     )
 
@@ -123,6 +129,12 @@ class Outside:
         self.was_awaited = False  # The run has taken real time, so it may not repeat exactly.
         self._shared: set[threading.Condition] = set()
 
+    def add(self, task: Task, waiter: Wait) -> None:
+        """A thread is about to wait. The commonest kind of wait is told from the rest at once."""
+        on = waiter.on
+        if type(on) is not threading.Condition or getattr(on, GRACE_LEFT, GRACE) > 0:
+            self.waits[task] = waiter
+
     def patience(self, grace: float) -> float:
         """With every thread waiting: for how long in all to wait for the outside, in real time.
 
@@ -177,7 +189,7 @@ class Outside:
             return self._is_at_work_outside(on)
         if isinstance(on, str):
             return on.startswith(_OUTSIDE_WORDS)
-        return isinstance(on, (BlockingCall, threading.Thread))
+        return isinstance(on, (BlockingCall, Host, threading.Thread))
 
     def _is_at_work_outside(self, task: Task) -> bool:
         is_own = task.ident in self._carrier.registry or task.carrier is self._carrier

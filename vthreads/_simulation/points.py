@@ -45,7 +45,7 @@ _SYNCHRONISATION: dict[type, str] = {
 
 
 @functools.cache
-def _is_users(file: str) -> bool:
+def is_users(file: str) -> bool:
     return not file.startswith(_NOT_USERS) and _INSTALLED.isdisjoint(file.split(os.sep))
 
 
@@ -76,7 +76,7 @@ def _with_point(method: Function) -> Function:
 
 def _innermost_of_users(caller: FrameType) -> FrameType:
     frame: FrameType | None = caller
-    while frame is not None and not _is_users(frame.f_code.co_filename):
+    while frame is not None and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return frame or caller
 
@@ -93,7 +93,7 @@ if sys.version_info >= (3, 12):
     _TOOLS = (3, 5, 2, 0, 1)  # Preemption takes 4, and the last three are meant for others.
 
     def _on_line(code: CodeType, line: int) -> object:
-        if not _is_users(code.co_filename):
+        if not is_users(code.co_filename):
             return _monitoring.DISABLE
         frame = sys._getframe(1)
         if (run := _exploring_run(frame)) is not None:
@@ -109,7 +109,7 @@ if sys.version_info >= (3, 12):
         return lines.pop() if target <= source and len(lines) == 1 else None
 
     def _on_jump(code: CodeType, source: int, target: int) -> object:
-        line = _line_of_loop(code, source, target) if _is_users(code.co_filename) else None
+        line = _line_of_loop(code, source, target) if is_users(code.co_filename) else None
         if line is None:
             return _monitoring.DISABLE
         frame = sys._getframe(1)
@@ -149,13 +149,13 @@ else:
 
         def __call__(self, frame: FrameType, event: str, argument: object) -> Function | None:
             local = None if self.theirs is None else self._pass_on(self.theirs, frame, event, None)
-            is_users = _is_users(frame.f_code.co_filename)
+            has_points = is_users(frame.f_code.co_filename)
             if local is None:
-                return _on_event if is_users else None
+                return _on_event if has_points else None
 
             def both(frame: FrameType, event: str, argument: object) -> Function:
                 nonlocal local
-                if is_users:
+                if has_points:
                     _on_event(frame, event, argument)
                 if local is not None and self.theirs is not None:
                     local = self._pass_on(local, frame, event, argument) or local

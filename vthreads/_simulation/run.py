@@ -17,7 +17,6 @@ from types import CodeType, FrameType
 
 from vthreads._concurrent import selection
 from vthreads._core import (
-    BlockingCall,
     SteppedPool,
     Task,
     Wait,
@@ -30,10 +29,11 @@ from vthreads._core import (
 from vthreads._cpython import interpreter
 from vthreads._cpython.async_exceptions import Error
 from vthreads._errors import Interrupted
+from vthreads._os import unpatched
 from vthreads._simulation import limits, report
 from vthreads._simulation.clock import SLEEP, Clock, real_monotonic
 from vthreads._simulation.errors import Deadlock, LimitError, Unwind
-from vthreads._simulation.outside import Outside
+from vthreads._simulation.outside import Outside, is_call
 from vthreads._simulation.schedule import QUANTUM, Schedule, SimulatedThread
 from vthreads._simulation.strategies import Position, Strategy
 from vthreads._threads.spawning import prepare
@@ -131,7 +131,7 @@ class Run:
 
     def fail(self, error: BaseException) -> None:
         if self.state is RUNNING and not self.has_failed:
-            self.failure, self._culprit = error, self._current
+            self.failure, self._culprit = error, self.current
 
     @atomic
     def settle(self) -> None:
@@ -140,18 +140,20 @@ class Run:
         waiter.wait()
 
     def block(self, waiter: Wait | None, deadline: float | None) -> None:
-        thread = self._current
-        is_away = waiter is not None and type(waiter.on) is BlockingCall  # It cannot be abandoned.
+        thread = self.current
+        is_away = is_call(waiter)  # It cannot be abandoned.
+        if is_away and deadline is not None:  # The call's OS thread needs a moment of real time.
+            return unpatched.sleep(max(deadline - self.clock.now, 0))
         if is_away or not thread.doomed:
             if waiter is None:
                 self._collect()
                 self.schedule.give_way(thread)
             else:
-                thread.computation = None
+                thread.computation, thread.readings = None, 0
                 if deadline is not None:
                     self.clock.add(deadline, waiter)
                 if waiter.on is not SLEEP:
-                    self.outside.waits[thread.task] = waiter
+                    self.outside.add(thread.task, waiter)
             thread.waiter = waiter
             self.carrier.unmount()
             thread.waiter = None
@@ -160,7 +162,7 @@ class Run:
             raise Unwind
 
     def at_line(self, frame: FrameType, code: CodeType, line: int) -> None:
-        thread = self._current
+        thread = self.current
         thread.lines += 1
         thread.choices = 0
         self._at_point(frame, (code, line), "before")
@@ -179,8 +181,8 @@ class Run:
             return
         if carrier.reactor.table or carrier.ready or carrier.queues.unstarted:
             self._look_around()
-        if self.schedule.runnable and (rival := self.schedule.rival_of(self._current, site)):
-            self._preempt(frame, report.Step(self._current, *site, where), *rival)
+        if self.schedule.runnable and (rival := self.schedule.rival_of(self.current, site)):
+            self._preempt(frame, report.Step(self.current, *site, where), *rival)
 
     @atomic
     def _look_around(self) -> None:
@@ -192,14 +194,14 @@ class Run:
     def _preempt(self, frame: FrameType, step: report.Step, at: Position, rival: int) -> None:
         if self.carrier.can_preempt(frame):
             self.steps.append(step)
-            self._successor = self.schedule.preempt(self._current, at, rival)
+            self._successor = self.schedule.preempt(self.current, at, rival)
             self.carrier.unmount()
 
     @atomic
     def exceed(self, frame: FrameType, headline: str) -> None:
         """The running thread has met a limit, or is still running after the end."""
         self.conclude(LimitError, headline)
-        thread = self._current
+        thread = self.current
         if not thread.doomed and self.carrier.can_preempt(frame):
             self._is_round_over = self.state is not RUNNING
             self.block(None, None)
@@ -211,7 +213,7 @@ class Run:
     def on_trip(self, frame: FrameType) -> Error | None:
         if self.carrier.task is self.carrier.idle_task:
             return None
-        computation = self._current.computation = self._current.computation or limits.Computation()
+        computation = self.current.computation = self.current.computation or limits.Computation()
         computation.sample((self.turns, self.points))
         is_endless = computation.total >= limits.LONGEST_COMPUTATION
         try:
@@ -253,7 +255,7 @@ class Run:
         main.daemon = False
         pool.submit(main, self.carrier)
         self._collect()
-        self._current = self._threads[main]
+        self.current = self._threads[main]
         self._run()
         self._unwind()
         for task in self._threads:
@@ -271,16 +273,16 @@ class Run:
                 if carrier.reactor.table:
                     self._look_around()
                 if runnable or self._idle():
-                    self._give_turn(self.schedule.take_next(self._current))
+                    self._give_turn(self.schedule.take_next(self.current))
         if self._verdict is not None:
             self.take_sightings(None)
 
     def _give_turn(self, thread: SimulatedThread) -> None:
         carrier, task = self.carrier, thread.task
-        self._current = thread
+        self.current = thread
         self.turns += 1
         carrier.run_turn(task)
-        while (waiter := thread.waiter) and type(waiter.on) is BlockingCall and self._hold(thread):
+        while is_call(waiter := thread.waiter) and self._hold(thread):
             carrier.run_turn(task)
         if carrier.ready or carrier.queues.unstarted:
             self._collect()
@@ -366,27 +368,23 @@ class Run:
                 return
             for thread in self._threads.values():
                 thread.doomed = True
-                if not self._is_away(thread):
+                if not is_call(thread.waiter):
                     runnable[thread.number] = thread
             last_turn = self.turns + _TURNS_TO_UNWIND * len(self._threads)
             self._is_round_over = False
             while self.turns < last_turn and not self._is_round_over:
                 self._look_around()
                 if runnable:
-                    self._give_turn(self.schedule.take_next(self._current))
+                    self._give_turn(self.schedule.take_next(self.current))
                 elif self.clock.next_deadline() is None:
                     break
                 else:
                     for task in self.clock.jump():
                         task.nudge()
 
-    @staticmethod
-    def _is_away(thread: SimulatedThread) -> bool:
-        return thread.waiter is not None and type(thread.waiter.on) is BlockingCall
-
     def leave(self) -> None:
         """A call on another OS thread needs its carrier to come back to, however late."""
-        while any(map(self._is_away, self._threads.values())):
+        while any(is_call(thread.waiter) for thread in self._threads.values()):
             self.carrier.poll(_DOZE)
             self._unwind()
         if self._threads:  # Freeing one that would not unwind would run the rest of its code.

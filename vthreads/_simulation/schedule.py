@@ -19,6 +19,7 @@ class SimulatedThread:
         "lines",
         "name",
         "number",
+        "readings",
         "task",
         "waiter",
         "work",
@@ -31,6 +32,8 @@ class SimulatedThread:
         self.work: CodeType | str = task.kind_of_work()
         self.lines = self.choices = 0  # These give its `Position`.
         self.waiter: Wait | None = None  # It unmounted for this wait.
+        # These two are since it last waited.
+        self.readings = 0
         self.computation: Computation | None = None
         self.doomed = False  # Its present or next wait raises `Unwind`.
 

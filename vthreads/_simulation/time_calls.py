@@ -2,7 +2,6 @@
 
 import datetime
 import functools
-import math
 import sys
 import time
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from vthreads._cpython.detours import Detours, Function, Maker, redirect, set_in
 from vthreads._os import unpatched
 from vthreads._simulation import limits
 from vthreads._simulation.clock import Clock
+from vthreads._simulation.points import is_users
 from vthreads._simulation.run import current_run
 
 _Start = Callable[[Clock], int]
@@ -23,23 +23,32 @@ _STARTS: dict[str, _Start] = {
     "perf_counter": lambda clock: clock.counter_start,
 }
 _STARTS_BY_ID = {time.CLOCK_REALTIME: _STARTS["time"], time.CLOCK_MONOTONIC: _STARTS["monotonic"]}
-# From here on a float has no nanoseconds, and asyncio spins until its clock is past a deadline.
-_COARSE, _READINGS_TO_A_TICK = 2.0**24, 8
+# Some loops end only once the clock is past their deadline, and not at it, as in multiprocessing's
+# `poll(0)`. So the clock creeps for a thread that has read it this often without a wait.
+_OFTEN_IN_A_LIBRARY, _OFTEN = 50, 10_000
 # These are the classes themselves, even while a tool such as freezegun has put others in place.
 _DATETIME, _DATE = type(datetime.datetime.min), type(datetime.date.min)
 _DATETIME = next(kind for kind in _DATETIME.__mro__ if kind.__module__ == "datetime")
 _DATE = next(kind for kind in _DATE.__mro__ if kind.__module__ == "datetime")
 
 
-def _read() -> Clock | None:
+def _is_library_timing(start: _Start) -> bool:
+    """Whether a library is reading the clock that is meant for deadlines."""
+    caller = sys._getframe(2).f_back
+    is_library = caller is not None and not is_users(caller.f_code.co_filename)
+    return is_library and start is _STARTS["monotonic"]
+
+
+def _read(start: _Start) -> Clock | None:
     """The current thread's virtual clock, if it has one. This counts as a reading."""
     run = current_run()
     if run is None:
         return None
     clock = run.clock
     clock.readings += 1
-    if clock.now >= _COARSE and clock.readings % _READINGS_TO_A_TICK == 0:
-        clock.now = math.nextafter(clock.now, math.inf)
+    count = run.current.readings = run.current.readings + 1
+    if count % _OFTEN_IN_A_LIBRARY == 0 and (count % _OFTEN == 0 or _is_library_timing(start)):
+        clock.creep()
     if clock.readings > limits.MOST_READINGS and run.carrier.runs_plain_code():
         clock.readings = 0
         run.exceed(sys._getframe(), limits.TOO_MANY_READINGS)
@@ -56,18 +65,18 @@ def _for_the_runtime(real: Function) -> Function:
 
 
 def _seconds(start: _Start, clock: Clock) -> float:
-    return start(clock) + (clock.now - clock.start)
+    return start(clock) + clock.shown()
 
 
 def _nanoseconds(start: _Start, clock: Clock) -> int:
-    whole, fraction = divmod(clock.now - clock.start, 1)
+    whole, fraction = divmod(clock.shown(), 1)
     return (start(clock) + int(whole)) * 10**9 + round(fraction * 1e9)
 
 
 def _reader(unit: Callable[[_Start, Clock], float], start: _Start) -> Maker:
     def make(real: Function) -> Function:
         def read() -> object:
-            clock = _read()
+            clock = _read(start)
             return real() if clock is None else unit(start, clock)
 
         return read
@@ -79,7 +88,7 @@ def _reader_by_id(unit: Callable[[_Start, Clock], float]) -> Maker:
     def make(real: Function) -> Function:
         def read(which: int, /) -> object:
             value = real(which)
-            clock = _read() if which in _STARTS_BY_ID else None
+            clock = _read(_STARTS_BY_ID[which]) if which in _STARTS_BY_ID else None
             return value if clock is None else unit(_STARTS_BY_ID[which], clock)
 
         return read
@@ -88,7 +97,7 @@ def _reader_by_id(unit: Callable[[_Start, Clock], float]) -> Maker:
 
 
 def _wall_time() -> float | None:
-    clock = _read()
+    clock = _read(_STARTS["time"])
     return None if clock is None else _seconds(_STARTS["time"], clock)
 
 
