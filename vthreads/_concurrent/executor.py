@@ -14,8 +14,8 @@ from typing import Any, ParamSpec, TypeVar
 from vthreads._concurrent.futures import Future
 from vthreads._concurrent.slots import Slots, check_limit
 from vthreads._core import Pool, atomic, current_task, pool_for, spawn
-from vthreads._cpython.threads import INHERITS_CONTEXT
 from vthreads._threads import launch
+from vthreads._threads.inheritance import first_context
 from vthreads._threads.spawning import prepare
 
 P = ParamSpec("P")
@@ -54,7 +54,7 @@ class VirtualThreadExecutor(concurrent.futures.Executor):
     ) -> concurrent.futures.Future[T]:
         """Have `fn` called on a new thread, and return its future. This never waits."""
         future: Future[T] = Future((fn, args, kwargs))
-        context = copy_context() if INHERITS_CONTEXT or self._factory else Context()
+        context = copy_context() if self._factory else first_context() or Context()
         self._accept(future, fn, context)
         return future
 

@@ -29,12 +29,13 @@ class Alarm(CancelScope):
     With `force` the monitor looks at it too, and has the thread's computation interrupted.
     """
 
-    __slots__ = ("_host", "_scopes", "_task", "deadline", "delivered", "force")
+    __slots__ = ("_host", "_scopes", "_task", "deadline", "delivered", "force", "outlasted")
 
     def __init__(self, deadline: float | None, force: bool = False) -> None:
         self.deadline = deadline
         self.force = force
         self.delivered = False
+        self.outlasted = False  # This says that it came due during a C call, which it cannot end.
         self._task: Task | None = None
 
     @atomic

@@ -159,7 +159,7 @@ class Deadline:
         assert alarm is not None
         alarm.__exit__()
         self._expired = alarm.remaining() == 0
-        return alarm.caused(error)
+        return alarm.caused(error) or (error is None and alarm.outlasted and not alarm.delivered)
 
 
 class timeout(Deadline):  # noqa: N801 (It is used like a function.)

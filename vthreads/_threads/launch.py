@@ -15,10 +15,12 @@ from typing import Any
 
 from vthreads import _core
 from vthreads._core import Pool, Task, atomic, current_host, next_ident, runtime
+from vthreads._cpython.thread_state import set_trace
 from vthreads._cpython.threads import INHERITS_CONTEXT, given_context, stdlib
 from vthreads._errors import Interrupted, Serialized, interruption, is_forced
 from vthreads._sync import waits
 from vthreads._sync.lock import deadline_of
+from vthreads._threads.inheritance import first_context
 
 STARTED = threading.Event()  # It stands in for each started thread's own, which is a kilobyte.
 STARTED.set()
@@ -34,7 +36,7 @@ current_thread = threading.current_thread
 def enter(context: contextvars.Context | None) -> None:
     """Begin a virtual thread as `threading` begins one."""
     if stdlib._trace_hook:
-        sys.settrace(stdlib._trace_hook)
+        set_trace(stdlib._trace_hook)  # A debugger's own `sys.settrace` would print a warning.
     if stdlib._profile_hook:
         sys.setprofile(stdlib._profile_hook)
     if context is not None:
@@ -81,8 +83,8 @@ def start_virtual(thread: Any, pool: Pool | None = None, inherit: bool = INHERIT
     if thread._ident is not None:
         raise RuntimeError("threads can only be started once")
     context = given_context(thread)
-    if context is None and inherit:
-        context = contextvars.copy_context()
+    if context is None:
+        context = first_context(inherit)
     target = getattr(thread, "_target", None)
     target = type(thread).run if target is None else target
     task = Task(thread, _run, (thread, context), target, thread._daemonic, next_ident())

@@ -18,9 +18,9 @@ from vthreads._core import (
     current_host,
     lifecycle,
 )
-from vthreads._cpython.threads import INHERITS_CONTEXT
 from vthreads._errors import Interrupted, interruption, is_forced
 from vthreads._sync.lock import Lock
+from vthreads._threads.inheritance import first_context
 from vthreads._threads.launch import current_thread
 from vthreads._threads.spawning import prepare
 
@@ -108,8 +108,7 @@ def run(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """
     if not callable(fn):
         raise TypeError(f"run() needs a function to call, not {fn!r}")
-    context = contextvars.copy_context() if INHERITS_CONTEXT else None
-    thread, task = prepare(fn, args, kwargs, context)
+    thread, task = prepare(fn, args, kwargs, first_context())
     thread._vthreads_handler = lambda thread, error: None
     is_main = current_thread() is _main_thread()
     wait = _serve_until_done if is_main else _core.join

@@ -14,6 +14,7 @@ from vthreads._os.unpatched import get_ident
 from vthreads._sync import waits
 from vthreads._sync.lock import BaseLock
 from vthreads._threads import launch, light_init
+from vthreads._threads.inheritance import first_context
 from vthreads._threads.scheduler import Scheduler
 
 P = ParamSpec("P")
@@ -197,8 +198,7 @@ def _start_platform(thread: Thread[object]) -> None:
         raise RuntimeError("threads can only be started once")
     task = thread._vthreads_task = Task.of_platform(0, thread, thread.daemon)
     launch.take_early_interrupt(thread, task)
-    inherit = thread._vthreads_inherit
-    context = contextvars.copy_context() if inherit else contextvars.Context()
+    context = first_context(thread._vthreads_inherit) or contextvars.Context()
     vars(thread)["_vthreads_context"] = context
     try:
         launch.start_platform(thread)
