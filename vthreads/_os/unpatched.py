@@ -18,7 +18,7 @@ from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from vthreads._cpython.patching import original
+from vthreads._cpython.patching import built_in, original
 from vthreads._cpython.sections import atomic_step, get_ident
 
 __all__ = ["gc", "get_ident", "os", "select", "time"]
@@ -51,7 +51,7 @@ else:
 
 monotonic, sleep = time.monotonic, time.sleep
 get_native_id = original(_thread.get_native_id)
-start_thread = original(_thread.start_new_thread)
+start_thread = built_in(_thread, "start_new_thread")  # A debugger wraps it, to list the threads.
 allocate_lock = original(_thread.allocate_lock)
 current_frames = original(_sys._current_frames)
 is_finalizing = original(_sys.is_finalizing)
