@@ -19,9 +19,10 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from benchmarks import java, report, workloads
-from benchmarks.harness import Benchmark, Figures, registry
+from benchmarks.harness import PURE, Benchmark, Figures, registry
 
 _LONGEST = 600  # seconds for one measurement
+_OPTIONAL = ("gevent", "eventlet", "uvloop", "filament", "frontrun", "interleave_test")
 _GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
 
 
@@ -29,16 +30,24 @@ def _installed(label: str) -> bool:
     peer = label.partition(":")[0]
     if peer == "java":
         return java.find() is not None
-    optional = "gevent", "eventlet", "uvloop", "frontrun", "interleave_test"
-    return peer not in optional or bool(importlib.util.find_spec(peer))
+    # PyPI's `filament` is another project. The peer is github.com/comstud/filament, with its C.
+    module = "_filament" if peer == "filament" else peer
+    return peer not in _OPTIONAL or bool(importlib.util.find_spec(module))
+
+
+def _family(label: str) -> str:
+    return label if label == PURE else label.partition(":")[0]
 
 
 def _measure(entry: Benchmark, peer: str, quick: bool) -> Figures:
     arguments = entry.name, peer, "quick" if quick else "full", "patch" if entry.patch else "plain"
+    variables = {**os.environ, "GEVENT_TRACK_GREENLET_TREE": "0"}  # This is its fastest setting.
+    if peer == PURE:
+        variables["VTHREADS_NATIVE"] = "0"
     with subprocess.Popen(
         [sys.executable, "-W", "ignore", "-m", "benchmarks.measure", *arguments],
         cwd=Path(__file__).parent.parent,
-        env={**os.environ, "GEVENT_TRACK_GREENLET_TREE": "0"},  # its fastest and leanest setting
+        env=variables,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -62,7 +71,7 @@ def _run_all(entries: list[Benchmark], options: argparse.Namespace) -> list[dict
     for entry in entries:
         result = {"name": entry.name, "title": entry.title, "samples": {}, "errors": {}}
         results.append(result)
-        wanted = [p for p in entry.peers if not options.peers or p.split(":")[0] in options.peers]
+        wanted = [p for p in entry.peers if not options.peers or {p, _family(p)} & {*options.peers}]
         rounds = 1 if options.quick else min(options.rounds, entry.rounds or options.rounds)
         plan += [(entry, result, peer) for peer in filter(_installed, wanted)] * rounds
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn()

@@ -1,44 +1,77 @@
-"""A chart with one panel for each benchmark that has gevent among its peers."""
+"""One chart: how many times as fast as each peer vthreads is, on six kinds of work.
 
+To draw it from several runs, with the median of their ratios:
+
+    python -m benchmarks.chart docs/benchmarks.png RUN/results.json...
+"""
+
+import json
+import sys
 from pathlib import Path
 from statistics import median
-from textwrap import fill
 from typing import Any
 
 from matplotlib.figure import Figure
 
-_COLUMNS = 3
+_ROWS = {
+    "scheduling.spawn": "Start and join a thread",
+    "scheduling.switch": "Switch between threads",
+    "scheduling.lock": "Take and release a lock",
+    "scheduling.queue_round_trip": "Queue round trip",
+    "network.echo": "TCP echo",
+    "network.http_close": "http.server, new connections",
+}
+_PEERS = {"gevent": ("gevent", "#d9541e"), "uvloop": ("asyncio on uvloop", "#2f6f9f")}
+_BAR = 0.36
+
+Results = list[dict[str, Any]]
 
 
 def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def draw(path: Path, caption: str, results: list[dict[str, Any]]) -> None:
-    panels = [
-        (result["title"], unit, by_peer)
+def times_better(figure: str, ours: float, theirs: float) -> float:
+    times = max(theirs, 1e-9) / max(ours, 1e-9)
+    return 1 / times if figure.endswith("/s") else times
+
+
+def _ratios(runs: list[Results], name: str, peer: str) -> list[float]:
+    """One for each run that has both vthreads and `peer`, on the benchmark's first figure."""
+    return [
+        times_better(figure, median(by_peer["vthreads"]), median(by_peer[peer]))
+        for results in runs
         for result in results
-        for unit, by_peer in list(result["samples"].items())[:1]
-        if "gevent" in by_peer
+        for figure, by_peer in list(result["samples"].items())[:1]
+        if result["name"] == name and {"vthreads", peer} <= by_peer.keys()
     ]
-    rows = max(-(-len(panels) // _COLUMNS), 1)
-    figure = Figure(figsize=(12, 0.4 + 1.85 * rows), layout="constrained")
-    figure.suptitle(f"{caption}. Medians, with their range.", fontsize=10)
-    for index, (title, unit, by_peer) in enumerate(panels, 1):
-        axes = figure.add_subplot(rows, _COLUMNS, index)
-        middles = [median(values) for values in by_peer.values()]
-        # A far slower peer is cut short, and hatched.
-        edge = max(max(values) for values in by_peer.values() if median(values) <= 12 * middles[0])
-        for row, (middle, (peer, values)) in enumerate(zip(middles, by_peer.items(), strict=True)):
-            colour = "#d9541e" if peer.startswith("vthreads") else "#aab4be"
-            hatch = "//" if middle > edge else ""
-            axes.barh(peer, min(middle, edge), color=colour, hatch=hatch, edgecolor="white")
-            low, high = min(*values, edge), min(max(values), edge)
-            axes.plot([low, high], [row, row], color="#333", linewidth=0.8)
-            axes.text(high + 0.01 * edge, row, number(middle), va="center", fontsize=8)
-        better = "more" if unit.endswith("/s") else "less"
-        axes.set_title(f"{fill(title, 44)}\n{unit}; {better} is better", fontsize=9, loc="left")
-        axes.set(xlim=(0, 1.18 * edge), xticks=[], ylim=(len(middles) - 0.5, -0.5))
-        axes.tick_params(length=0, labelsize=8)
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.savefig(path, dpi=100)
+
+
+def draw(path: Path, caption: str, runs: list[Results]) -> None:
+    figure = Figure(figsize=(8, 4.2), layout="constrained")
+    axes = figure.add_subplot()
+    for side, (peer, (label, colour)) in zip((-0.5, 0.5), _PEERS.items(), strict=True):
+        found = {row: _ratios(runs, name, peer) for row, name in enumerate(_ROWS)}
+        times = {row + side * _BAR: median(ratios) for row, ratios in found.items() if ratios}
+        bars = axes.barh(list(times), list(times.values()), _BAR, color=colour, label=label)
+        backing = {"facecolor": "white", "edgecolor": "none", "pad": 1}
+        axes.bar_label(bars, fmt="{:.1f}×", padding=4, bbox=backing)
+    axes.axvline(1, color="#333", linewidth=0.8, linestyle="--")
+    axes.set_yticks(range(len(_ROWS)), _ROWS.values())
+    axes.set_xticks([1], ["1× is a tie"])
+    axes.set_ylim(len(_ROWS) - 0.5, -0.5)
+    axes.margins(x=0.1)
+    axes.tick_params(length=0)
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+    axes.legend(title="Compared with", loc="lower right", frameon=False, alignment="left")
+    axes.set_title("How many times as fast vthreads is", loc="left", fontweight="bold")
+    axes.set_xlabel(caption, loc="right", fontsize=8, color="#555")
+    figure.savefig(path, dpi=110)
+
+
+if __name__ == "__main__":
+    documents = [json.loads(Path(name).read_text(encoding="utf-8")) for name in sys.argv[2:]]
+    if len({each["python"] for each in documents}) != 1:
+        sys.exit("give the chart's path, and then results.json files from one Python version")
+    setting = f"Python {documents[0]['python']}, {documents[0]['machine']}"
+    draw(Path(sys.argv[1]), f"{setting}. Medians of runs.", [each["results"] for each in documents])

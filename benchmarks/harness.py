@@ -19,14 +19,20 @@ from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 Figures = dict[str, float]
+PURE = "vthreads:pure"  # This peer runs with `VTHREADS_NATIVE=0`.
 
 
 class Ahead(NamedTuple):
-    """A target: at least `times` as good as `peer`, on `figure` or else the first one."""
+    """A target: at least `times` as good as `peer`, on `figure` or else the first one.
+
+    It is about the peer `ours`, or else the first. With `python` it holds on that version alone.
+    """
 
     peer: str
     times: float
     figure: str | None = None
+    ours: str | None = None
+    python: str | None = None
 
 
 class Below(NamedTuple):
@@ -81,6 +87,10 @@ class Run:
             importlib.import_module("gevent.monkey").patch_all()
         elif self.peer == "eventlet":
             self.library.monkey_patch()
+        elif self.peer == "filament":
+            importlib.import_module("concurrent.futures.thread")  # This fails once it has patched.
+            importlib.import_module("filament.patcher").patch_all()
+            importlib.import_module("time").sleep = self.library.sleep  # This skips a wrapper.
 
     def spawner(self) -> tuple[Callable[..., Any], Callable[[Any], Any]]:
         """The peer's own `spawn(fn, *args)`, and `wait(handle)`, which gives `fn`'s result."""
@@ -91,6 +101,8 @@ class Run:
             return library.spawn, library.Greenlet.get
         if self.peer == "eventlet":
             return library.spawn, library.greenthread.GreenThread.wait
+        if self.peer == "filament":
+            return library.spawn, library.Filament.wait
 
         def spawn(fn: Callable[..., Any], *args: Any) -> Any:
             box: list[Any] = []

@@ -1,6 +1,7 @@
 """Results as verdicts, a table, JSON and a chart."""
 
 import json
+import sys
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -12,6 +13,7 @@ from benchmarks import chart
 from benchmarks.harness import Above, Below, Benchmark
 
 Samples = dict[str, dict[str, list[float]]]  # by figure, then by peer
+_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}{sys.abiflags}"
 
 
 def judge(entry: Benchmark, samples: Samples) -> list[dict[str, Any]]:
@@ -20,19 +22,20 @@ def judge(entry: Benchmark, samples: Samples) -> list[dict[str, Any]]:
     for target in entry.targets:
         figure = target.figure or next(iter(samples), "")
         medians = {peer: median(values) for peer, values in samples.get(figure, {}).items()}
-        ours = medians.get(entry.peers[0])
-        if ours is None:
+        subject = getattr(target, "ours", None)
+        ours = medians.get(subject or entry.peers[0])
+        if ours is None or getattr(target, "python", None) not in (None, _PYTHON):
             continue
         if isinstance(target, Above):
             text, met = f"≥ {target.limit:g}", ours >= target.limit
         elif isinstance(target, Below):
             text, met = f"≤ {target.limit:g}", ours <= target.limit
         elif target.peer in medians:
-            times = max(medians[target.peer], 1e-9) / max(ours, 1e-9)
-            times = 1 / times if figure.endswith("/s") else times
+            times = chart.times_better(figure, ours, medians[target.peer])
             text, met = f"{times:.2f}× {target.peer} (≥ {target.times:.3g})", times >= target.times
         else:
             continue
+        text = text if subject is None else f"{subject} {text}"
         verdicts.append({"figure": figure, "text": text, "met": met})
     return verdicts
 
@@ -74,5 +77,5 @@ def write(folder: Path, setting: dict[str, Any], results: list[dict[str, Any]]) 
     document = json.dumps({**setting, "results": results}, indent=1, ensure_ascii=False)
     (folder / "results.json").write_text(document, encoding="utf-8")
     (folder / "results.md").write_text("\n".join([caption, "", *lines, ""]), encoding="utf-8")
-    chart.draw(folder / "chart.png", caption, results)
+    chart.draw(folder / "chart.png", caption, [results])
     console.print(f"Results are in {folder}")

@@ -11,7 +11,7 @@ from time import perf_counter
 
 from benchmarks import java
 from benchmarks.harness import Ahead, Figures, Run, benchmark
-from benchmarks.workloads.scheduling import BLOCKING, EVERYONE
+from benchmarks.workloads.scheduling import BLOCKING, EVERYONE, PURE_LEADS, ahead_of
 
 MESSAGE = b"x" * 64
 
@@ -31,7 +31,7 @@ def echo_seconds(run: Run, connections: int, count: int, timeout: float | None =
 
     def body() -> float:
         ends = []
-        with socket.create_server(("127.0.0.1", 0)) as listener:
+        with socket.create_server(("127.0.0.1", 0), backlog=8) as listener:
             for _ in range(connections):
                 ends.append((ask, socket.create_connection(listener.getsockname())))
                 ends.append((serve, listener.accept()[0]))
@@ -87,7 +87,12 @@ def _echo(run: Run, timeout: float | None) -> Figures:
     return {"µs": seconds / (100 * count) * 1e6}
 
 
-@benchmark("TCP echo, 100 connections", EVERYONE, Ahead("gevent", 1.5))
+@benchmark(
+    "TCP echo, 100 connections",
+    EVERYONE,
+    *ahead_of(gevent=2.3, uvloop=1.25, filament=1.5),
+    PURE_LEADS,
+)
 def echo(run: Run) -> Figures:
     return _echo(run, None)
 
@@ -137,14 +142,15 @@ def _under_wrk(run: Run, *options: str) -> Figures:
     return {"requests/s": float(rate[1]), "p99 ms": milliseconds}
 
 
-_HTTP_TARGETS = Ahead("gevent", 1.1), Ahead("gevent", 1, "p99 ms")
+_HTTP_TARGETS = *ahead_of(gevent=1.3, filament=1), Ahead("gevent", 1, "p99 ms")
+_HTTP_PEERS = [*BLOCKING, "filament"]
 
 
-@benchmark("http.server, 1,000 connections, keep-alive", BLOCKING, *_HTTP_TARGETS, rounds=3)
+@benchmark("http.server, 1,000 connections, keep-alive", _HTTP_PEERS, *_HTTP_TARGETS, rounds=3)
 def http_keep_alive(run: Run) -> Figures:
     return _under_wrk(run)
 
 
-@benchmark("http.server, 1,000 connections, no keep-alive", BLOCKING, *_HTTP_TARGETS, rounds=3)
+@benchmark("http.server, 1,000 connections, no keep-alive", _HTTP_PEERS, *_HTTP_TARGETS, rounds=3)
 def http_close(run: Run) -> Figures:
     return _under_wrk(run, "-H", "Connection: close")

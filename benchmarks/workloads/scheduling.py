@@ -14,10 +14,19 @@ from time import perf_counter
 from typing import Any
 
 from benchmarks import java
-from benchmarks.harness import Ahead, Figures, Run, benchmark
+from benchmarks.harness import PURE, Above, Ahead, Below, Figures, Run, benchmark
 
 BLOCKING = ["vthreads", "gevent", "eventlet", "threads"]
-EVERYONE = [*BLOCKING, "asyncio", "uvloop", "java"]
+EVERYONE = [*BLOCKING, PURE, "filament", "asyncio", "uvloop", "java"]
+PURE_LEADS = Ahead("gevent", 1, ours=PURE)
+
+
+def ahead_of(**times: float) -> list[Ahead]:
+    """Targets against gevent are for Python 3.11, and those against the others for 3.14."""
+    return [
+        Ahead(peer, each, python="3.11" if peer == "gevent" else "3.14")
+        for peer, each in times.items()
+    ]
 
 
 def timed(fn: Callable[..., object], *args: Any) -> float:
@@ -68,7 +77,7 @@ def _batches(run: Run) -> tuple[int, int]:
     return run.size((1000, 1 if run.peer == "threads" else 20), (100, 1))
 
 
-@benchmark("Spawn + join", EVERYONE, Ahead("gevent", 4), Ahead("uvloop", 1))
+@benchmark("Spawn + join", EVERYONE, *ahead_of(gevent=8, uvloop=1.1, filament=6), PURE_LEADS)
 def spawn(run: Run) -> Figures:
     size, batches = _batches(run)
 
@@ -84,15 +93,18 @@ def spawn(run: Run) -> Figures:
     return {"µs": seconds / (size * batches) * 1e6}
 
 
-@benchmark("threading.Thread start + join", BLOCKING, Ahead("gevent", 5))
+@benchmark("threading.Thread start + join", [*BLOCKING, PURE], *ahead_of(gevent=15))
 def thread(run: Run) -> Figures:
     size, batches = run.size((1000, 1 if run.peer == "threads" else 5), (100, 1))
     ran: list[None] = []
 
+    def work() -> None:
+        ran.append(None)
+
     def body() -> None:
         ran.clear()
         for _ in range(batches):
-            threads = [threading.Thread(target=ran.append, args=(None,)) for _ in range(size)]
+            threads = [threading.Thread(target=work) for _ in range(size)]
             for each in threads:
                 each.start()
             for each in threads:
@@ -103,7 +115,52 @@ def thread(run: Run) -> Figures:
     return {"µs": seconds / (size * batches) * 1e6}
 
 
-@benchmark("sleep(0) among 100 threads", EVERYONE, Ahead("gevent", 1.6))
+@benchmark("Spawn + join, one at a time from the main thread", [*BLOCKING, PURE], Below(35))
+def spawn_from_main(run: Run) -> Figures:
+    count = run.size(500, 10)
+
+    def body() -> None:
+        spawn, wait = run.spawner()
+        assert sum([wait(spawn(_one)) for _ in range(count)]) == count
+
+    return {"µs": run.best(timed, body) / count * 1e6}
+
+
+@benchmark(
+    "Two cores: spawn + join, and scopes",
+    ["vthreads"],
+    Above(1, "spawn speed-up"),
+    Above(1, "scope speed-up"),
+    free_threaded=True,
+    rounds=3,
+)
+def cores_spawn(run: Run) -> Figures:
+    size, batches = run.size((1000, 10), (100, 1))
+
+    def spawning() -> None:
+        for _ in range(batches):
+            assert sum(together(run, size, _one)) == size
+
+    def forking() -> None:
+        for _ in range(batches):
+            with run.library.TaskScope() as scope:
+                children = [scope.fork(_one) for _ in range(size)]
+            assert sum([child.result() for child in children]) == size
+
+    def speed_up(body: Callable[[], None]) -> float:
+        def seconds_on(cores: int) -> float:
+            with run.library.Scheduler(cores) as scheduler:
+                start = run.library.Thread.of_virtual().scheduler(scheduler).start
+                return start(timed, body).result()
+
+        return run.speed_up(seconds_on)["speed-up"]
+
+    return {"spawn speed-up": speed_up(spawning), "scope speed-up": speed_up(forking)}
+
+
+@benchmark(
+    "sleep(0) among 100 threads", EVERYONE, *ahead_of(gevent=3, uvloop=1, filament=1.1), PURE_LEADS
+)
 def switch(run: Run) -> Figures:
     count = run.size(100 if run.peer == "threads" else 1000, 10)
 
@@ -126,7 +183,9 @@ def switch(run: Run) -> Figures:
     return {"µs": seconds / (100 * count) * 1e6}
 
 
-@benchmark("Uncontended `with lock`", EVERYONE, Ahead("gevent", 1.2))
+@benchmark(
+    "Uncontended `with lock`", EVERYONE, *ahead_of(gevent=3, uvloop=2, filament=0.7), PURE_LEADS
+)
 def lock(run: Run) -> Figures:
     count = run.size(300_000, 1000)
 
@@ -145,12 +204,12 @@ def lock(run: Run) -> Figures:
     return {"µs": seconds_for(run, body, async_body, "lock", 1, count) / count * 1e6}
 
 
-@benchmark("queue.Queue round trip", EVERYONE, Ahead("gevent", 1.2))
+@benchmark("queue.Queue round trip", EVERYONE, *ahead_of(gevent=2.5, uvloop=2, filament=0.9))
 def queue_round_trip(run: Run) -> Figures:
     count = run.size(3000 if run.peer == "threads" else 20_000, 100)
 
     def body() -> None:
-        there, back = queue.Queue[int](), queue.Queue[int]()
+        there, back = queue.Queue(), queue.Queue()
 
         def answer() -> None:
             for _ in range(count):
