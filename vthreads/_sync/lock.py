@@ -22,6 +22,7 @@ from vthreads._core import (
     postpone,
     raise_later,
 )
+from vthreads._cpython.fronts import copy_of
 from vthreads._errors import Interrupted
 from vthreads._os import unpatched
 from vthreads._os.unpatched import monotonic
@@ -217,6 +218,10 @@ class BaseLock(metaclass=_AlsoNative):
         return self._take(task)
 
 
+# A fast path in front of the method would make a release go deeper than an acquisition.
+_release_once = copy_of(BaseLock.release)
+
+
 class Lock(BaseLock):
     __module__ = "_thread"
     __slots__ = ()
@@ -275,7 +280,7 @@ class ReentrantLock(BaseLock):
         elif self._waiters:
             self._release_slowly()
         else:
-            BaseLock.release(self)
+            _release_once(self)
 
     __enter__, __exit__ = acquire, release
 
