@@ -55,7 +55,7 @@ def _rate(program: subprocess.Popen[str], seconds: float) -> float:
 def profile(run: Run) -> Figures:
     """The threads, 10 to 20 calls deep, sleep and compute, and keep their carrier busy.
 
-    Each profiled stretch is compared with the plain ones on both sides of it, so that drift cancels.
+    Each profiled stretch is compared with the plain ones on both sides, so that drift cancels.
     """
     client = importlib.import_module("vthreads._cli.client")
     count, stretch = run.size((10_000, 0.5), (200, 0.1))

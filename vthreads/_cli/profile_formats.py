@@ -14,6 +14,7 @@ K = TypeVar("K")
 
 _COLLAPSED_SUFFIXES = (".txt", ".folded", ".collapsed")
 _TOP_SITES = 10
+_OURS = Frame("<vthreads>", 0, "runtime")  # It stands for a stack with no frame of the program's.
 
 
 def _totals(times: Iterable[tuple[K, float]]) -> list[tuple[K, float]]:
@@ -116,5 +117,6 @@ class Profile:
             for (stack, state), seconds in self._seconds.items()
         )
         for (site, state), seconds in sites[:_TOP_SITES]:
-            where = f"{site.function} ({os.path.basename(site.file)}:{site.line})" if site else "?"
+            site = site or _OURS
+            where = f"{site.function} ({os.path.basename(site.file)}:{site.line})"
             yield f"{seconds / total:6.1%}  {seconds:10,.2f}  {state:13}  {printable(where)}"
