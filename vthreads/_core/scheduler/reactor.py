@@ -4,13 +4,48 @@ The carrier owns the table. A waiter stays in it until its own thread has resume
 closes a descriptor can find every call still in progress on it.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 
+from vthreads._core.parking_lot import ParkingLot
 from vthreads._core.waiter import FileWaiter
 from vthreads._os import poller
 from vthreads._os.poller import FAILED
 
-_CROWD = 4  # One report wakes at most this many waiters.
+_AT_ONCE = 4  # One report wakes at most this many of the waiters that want the same events.
+
+
+class _Crowd(dict[tuple[int, FileWaiter], None]):
+    """The waiters of a descriptor that has several. No step but a failure looks at them all."""
+
+    def __init__(self, first: tuple[int, FileWaiter]) -> None:
+        self._lines: defaultdict[int, ParkingLot] = defaultdict(ParkingLot)  # They are by events.
+        self.add(*first)
+
+    def add(self, events: int, waiter: FileWaiter) -> None:
+        self[events, waiter] = None
+        self._lines[events].append(waiter)
+
+    def remove(self, events: int, waiter: FileWaiter) -> None:
+        del self[events, waiter]
+        waiter.cancel()
+        self._lines[events].discard(waiter)
+
+    def wanted(self) -> int:
+        wanted = 0
+        for events, line in self._lines.items():
+            if line:
+                wanted |= events
+        return wanted
+
+    def wake(self, happened: int) -> None:
+        """Few of a crowd can be served. If the descriptor stays ready it is reported again."""
+        for events, line in self._lines.items():
+            if happened & FAILED:
+                line.wake_all()
+            elif happened & events:
+                for _ in range(min(len(line), _AT_ONCE)):
+                    line.wake_one()
 
 
 class Reactor:
@@ -19,7 +54,7 @@ class Reactor:
     def __init__(self) -> None:
         self.poller = poller.new_poller()
         # This lists each descriptor's waiters, with the events that they want.
-        self.table: dict[int, list[tuple[int, FileWaiter]]] = {}
+        self.table: dict[int, list[tuple[int, FileWaiter]] | _Crowd] = {}
         self.sent_on = -1  # The running task has just written to this socket.
 
     def add(self, fd: int, events: int, waiter: FileWaiter) -> None:
@@ -27,18 +62,18 @@ class Reactor:
         if watching is None:
             self.table[fd] = [(events, waiter)]
         else:
-            watching.append((events, waiter))
-            for wanted, other in watching:
-                if other.ticket:
-                    events |= wanted
+            if isinstance(watching, list):
+                watching = self.table[fd] = _Crowd(watching[0])
+            watching.add(events, waiter)
+            events = watching.wanted()
         self.poller.arm(fd, events)
 
     def remove(self, fd: int, events: int, waiter: FileWaiter) -> None:
         watching = self.table[fd]
-        if len(watching) == 1:
+        if isinstance(watching, list) or len(watching) == 1:
             del self.table[fd]
         else:
-            watching.remove((events, waiter))
+            watching.remove(events, waiter)
 
     def deliver(self, reports: Sequence[tuple[int, int]]) -> None:
         """Wake the waiters whose descriptors the poller has reported."""
@@ -48,17 +83,16 @@ class Reactor:
             if watching is None:
                 if fd == self.poller.bell.fd:
                     self.poller.bell.silence()
-                continue
-            still_wanted = 0
-            # Few of a crowd can be served. If the descriptor stays ready it is reported again.
-            room = len(watching) if happened & FAILED else _CROWD
-            for wanted, waiter in watching:
-                if room and happened & (wanted | FAILED):
-                    room -= waiter.wake()
+            elif isinstance(watching, list):
+                wanted, waiter = watching[0]
+                if happened & (wanted | FAILED):
+                    waiter.wake()
                 elif waiter.ticket:
-                    still_wanted |= wanted
-            if still_wanted:
-                self._rearm(fd, still_wanted)
+                    self._rearm(fd, wanted)
+            else:
+                watching.wake(happened)
+                if wanted := watching.wanted():
+                    self._rearm(fd, wanted)
 
     def _rearm(self, fd: int, events: int) -> None:
         try:
