@@ -25,7 +25,7 @@ _RESUME_KIND = 3  # These bits of its argument are 0 unless a generator is being
 # half changed, and an exception in a weak reference's callback would be lost.
 _SEALED = {"threading", "queue", "concurrent.futures._base", "weakref", "_weakrefset"}
 _CALLERS_OF_USER_CODE = {"run", "_bootstrap", "_bootstrap_inner", "wait_for"}
-# These take locks or enter blocks in several steps, but the code that they call is interrupted.
+# These packages take locks or send requests in several steps. The code that they call is stopped.
 _DELICATE = {
     "asyncio",
     "concurrent",
@@ -34,6 +34,7 @@ _DELICATE = {
     "_frozen_importlib",
     "logging",
     "multiprocessing",
+    "psycopg",
 }
 _BLOCK_METHODS = {"__enter__", "__exit__", "__aenter__", "__aexit__", "acquire", "release"}
 
