@@ -1,47 +1,24 @@
-"""Futures whose waits park a virtual thread even when the stdlib is not patched."""
+"""The future of an executor's task."""
 
-import concurrent.futures
-import threading
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import TypeVar
 
 from vthreads._core import atomic, atomic_step
-from vthreads._sync.condition import Condition
-from vthreads._sync.lock import Lock
+from vthreads._sync.futures import ParkingFuture
 
 T = TypeVar("T")
+Call = tuple[Callable[..., T], tuple[object, ...], dict[str, object]]
 
 
-class _Event(threading.Event):
-    def __init__(self) -> None:
+class Future(ParkingFuture[T]):
+    """It holds its call until that is taken, once, to be run or cancelled."""
+
+    def __init__(self, call: Call[T]) -> None:
         super().__init__()
-        self._cond = Condition(Lock())
-
-
-class _Watchers(list[Any]):
-    """Where `wait` and `as_completed` register, each with an event and a lock of its own.
-
-    They hold all their futures' locks meanwhile and have yet to use either, so both can be swapped.
-    """
-
-    __slots__ = ()
-
-    def append(self, watcher: Any) -> None:
-        if not isinstance(watcher.event, _Event):
-            watcher.event, watcher.lock = _Event(), Lock()
-        super().append(watcher)
-
-
-class Future(concurrent.futures.Future[T]):
-    """Holds its call until that is taken, once, to be run or cancelled."""
-
-    def __init__(self, call: tuple[Any, ...]) -> None:
-        super().__init__()
-        self._condition = Condition()
-        self._waiters = _Watchers()
         self._call = [call]
 
     @atomic
-    def _take_call(self) -> tuple[Any, ...] | None:
+    def _take_call(self) -> Call[T] | None:
         """Return None if there is nothing to run."""
         try:
             call = self._call.pop()

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from vthreads._concurrent.slots import check_limit
 from vthreads._core import Shield, Task, atomic, current_task, join, spawn
+from vthreads._errors import Interrupted, interruption
 from vthreads._threads.spawning import prepare
 from vthreads._threads.thread import Thread
 
@@ -36,11 +37,15 @@ def parallel_map(
 
 
 def _results(window: "_Window") -> Generator[Any, None, None]:
+    force = False
     try:
         while window.fill():
             yield window.take()
+    except Interrupted as interrupt:
+        force = interrupt._forced  # Calls that compute would hold the consumer up.
+        raise
     finally:
-        window.stop()
+        window.stop(force)
 
 
 def _keep(thread: object, error: BaseException) -> None:
@@ -94,13 +99,13 @@ class _Window:
         return self._calls.popleft()[0].result()
 
     @atomic
-    def stop(self) -> None:
+    def stop(self, force: bool) -> None:
         self._stopped = True
         me = current_task()  # a call may have dropped the last reference to the iterator
         others = [task for _, task in self._calls if task is not me]
         self._calls.clear()
         for task in others:
-            task.interrupt()
+            task.interrupt(interruption(force))
         with Shield():
             for task in reversed(others):
                 join(task)

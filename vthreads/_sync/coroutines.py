@@ -1,20 +1,24 @@
-"""Deadlines and shields in asyncio's coroutines, many of which share one thread.
+"""Deadlines, shields and waiting for a thread, in asyncio's coroutines.
 
-A block that a coroutine has entered stays open while the coroutine is suspended, and the thread
+A block that a coroutine has entered stays open while the coroutine is suspended, and its thread
 runs the event loop and other coroutines meanwhile. So its alarm interrupts the thread only while
 that coroutine runs. While it is suspended, a timer of the loop cancels it.
 
 asyncio is not imported here: if the program has not imported it, no coroutine is running.
 """
 
+import concurrent.futures
+import contextlib
 import sys
-from typing import TYPE_CHECKING, Self
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Self, TypeVar
 
-from vthreads._core import Alarm, Shield, atomic
+from vthreads._core import Alarm, Shield, atomic, current_task
 
 if TYPE_CHECKING:
     import asyncio
 
+T = TypeVar("T")
 _SHIELD_RECHECK = 0.005  # These are the seconds between looks at a coroutine that is shielded.
 
 
@@ -65,6 +69,10 @@ class CoroutineAlarm(Alarm):
         is_cancellation = isinstance(error, sys.modules["asyncio"].CancelledError)
         return (is_cancellation and self._has_cancelled) or super().caused(error)
 
+    def is_forcing(self) -> bool:
+        """Whether it has cancelled the running coroutine, with `force`."""
+        return self.force and self._has_cancelled and self.applies()
+
     def _cancel_after(self, seconds: float) -> None:
         self._timer = self._owner.get_loop().call_later(seconds, self._cancel)
 
@@ -83,3 +91,29 @@ class CoroutineAlarm(Alarm):
     def _is_shielded(self) -> bool:
         inner = self._scopes[self._scopes.index(self) :]
         return any(type(each) is CoroutineShield and each.owner is self._owner for each in inner)
+
+
+async def wait_for_thread(
+    future: concurrent.futures.Future[T], interrupt: Callable[[bool], None]
+) -> None:
+    """Wait for a thread's future. If cancelled, interrupt the thread and still wait for it."""
+    coroutine = current_coroutine()
+    if coroutine is None:
+        raise RuntimeError("a thread can be awaited only in an asyncio task; use its result().")
+    loop, ended = coroutine.get_loop(), sys.modules["asyncio"].Event()
+
+    def announce(future: object) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has been closed.
+            loop.call_soon_threadsafe(ended.set)
+
+    future.add_done_callback(announce)
+    cancellation = sys.modules["asyncio"].CancelledError
+    try:
+        await ended.wait()
+    except cancellation:
+        scopes = current_task().scopes
+        interrupt(any(isinstance(each, CoroutineAlarm) and each.is_forcing() for each in scopes))
+        while not ended.is_set():
+            with contextlib.suppress(cancellation):
+                await ended.wait()
+        raise

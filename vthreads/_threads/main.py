@@ -1,4 +1,4 @@
-"""`run`, which waits for one virtual thread, and `on_main`, which borrows the thread that waits."""
+"""`run` and `to_thread` wait for one virtual thread; `on_main` borrows the thread in `run`."""
 
 import contextvars
 import threading
@@ -123,13 +123,32 @@ def run(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         task.interrupt(interruption(is_forced(stop)))
         with Shield():
             wait(task)
-        if isinstance(thread._vthreads_error, Exception):
-            stop.__context__ = thread._vthreads_error  # A failure while unwinding must not vanish.
+        _keep_failure(thread._vthreads_error, stop)
         raise
     finally:
         if is_main:
             _close_for_requests()
     return thread.result()
+
+
+async def to_thread(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """In asyncio: call `fn` on a virtual thread, with a copy of the context, and await that."""
+    if not callable(fn):
+        raise TypeError(f"to_thread() needs a function to call, not {fn!r}")
+    thread, task = prepare(fn, args, kwargs, contextvars.copy_context())
+    thread._vthreads_handler = lambda thread, error: None
+    _core.spawn(task)
+    try:
+        return await thread
+    except BaseException as stop:
+        _keep_failure(thread._vthreads_error, stop)
+        raise
+
+
+def _keep_failure(failure: BaseException | None, stop: BaseException) -> None:
+    """A thread's failure while it unwinds must not vanish behind what has stopped its caller."""
+    if isinstance(failure, Exception) and failure is not stop:
+        stop.__context__ = failure
 
 
 @atomic

@@ -1,17 +1,21 @@
 """`vthreads.Thread`, and the builders and factories that make one."""
 
+import concurrent.futures
 import contextvars
 import copy
 import enum
+import functools
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, cast, overload
 
-from vthreads._core import Pool, Task, atomic, current_host, join, number_of
+from vthreads._core import Pool, Shield, Task, atomic, current_host, join, number_of
 from vthreads._cpython.threads import INHERITS_CONTEXT, LAZY_FIELDS, STARTED_EVENT, stdlib
 from vthreads._os.unpatched import get_ident
 from vthreads._sync import waits
+from vthreads._sync.coroutines import wait_for_thread
+from vthreads._sync.futures import ParkingFuture
 from vthreads._sync.lock import BaseLock
 from vthreads._threads import launch, light_init
 from vthreads._threads.inheritance import first_context
@@ -187,9 +191,52 @@ class Thread(threading.Thread, Generic[T_co]):
         """
         launch.interrupt(self, force)
 
+    def future(self) -> concurrent.futures.Future[T_co]:
+        """A future of this thread's outcome. It counts as running, so it cannot be cancelled."""
+        return _future_of(self)
+
+    def __await__(self) -> Generator[object, None, T_co]:
+        """As `result`, in asyncio. Cancelling the await interrupts the thread, and waits for it."""
+        if self._vthreads_task is None or not self._vthreads_task.done:
+            interrupt = functools.partial(launch.interrupt, self)
+            yield from wait_for_thread(_future_of(self), interrupt).__await__()
+        return self.result()
+
 
 for _field in LAZY_FIELDS.keys() - vars(Thread).keys():
     setattr(Thread, _field, LAZY_FIELDS[_field])
+
+
+@atomic
+def _future_of(thread: Thread[T]) -> concurrent.futures.Future[T]:
+    task = thread._vthreads_task
+    if task is None:
+        raise RuntimeError("cannot wait for the result of a thread before it is started")
+    made: ParkingFuture[T] = ParkingFuture()
+    made.set_running_or_notify_cancel()
+    future: ParkingFuture[T] = vars(thread).setdefault("_vthreads_future", made)
+    if future is made and task.done:
+        _settle(future, thread, task)
+    elif future is made:
+        # The future's callbacks are users' code, which needs a thread to run on.
+        try:
+            helper = Builder(True).name("vthreads-future").daemon(task.daemon)
+            helper.start(_settle, future, thread, task)
+        except BaseException:
+            del vars(thread)["_vthreads_future"]
+            raise
+    return future
+
+
+def _settle(future: concurrent.futures.Future[T], thread: Thread[T], task: Task) -> None:
+    with Shield():
+        join(task)
+    try:
+        value = thread.result()
+    except BaseException as error:
+        future.set_exception(error)
+    else:
+        future.set_result(value)
 
 
 @atomic
