@@ -98,14 +98,17 @@ class Worker(AsyncWorker):  # type: ignore[misc]
         self._bell = Doorbell(*self.PIPE)  # which signals and the reloader ring too
         for listener in self.sockets:
             listener.setblocking(False)
+        deadline = None
         try:
             while self.alive:
                 self._take_a_turn(self._pulse)
                 if self.ppid != os.getppid():
                     self.log.info("Parent changed, shutting down: %s", self)
                     self.alive = False
-            self._stop(monotonic() + self.cfg.graceful_timeout)
+            deadline = monotonic() + self.cfg.graceful_timeout
+            self._stop(deadline)
         finally:
+            process.limit_exit(deadline or monotonic() + self.cfg.graceful_timeout)
             for thread in self._connections.copy().values():
                 process.abandon(thread)
 

@@ -70,6 +70,7 @@ def cluster(package, redis_port, tmp_path):
         yield started
 
 
+@pytest.mark.slow
 def test_the_pool_grows_until_hundreds_of_tasks_block_at_once(cluster):
     worker = cluster.launch("--autoscale", "300,1", "-l", "warning", CROWD=300)
     tasks = [cluster.send("meet", n) for n in range(300)]
@@ -107,7 +108,8 @@ def test_time_limits(cluster, package, tmp_path):
     assert (state, type(error)) == ("FAILURE", errors.SoftTimeLimitExceeded)
     assert cluster.outcome(computing)[0] == "FAILURE"
     worker.until_logged(f"Soft time limit (0.3s) exceeded for compute[{only_warned}]")
-    worker.until_logged(f"task-{computing} was interrupted but has not ended")
+    cluster.until_noted("ended", computing)
+    worker.until_logged(f"task-{stubborn} was interrupted but has not ended")
     (tmp_path / "done").touch()
     cluster.until_noted("ended", killed, stubborn, computing)
     cluster.until_noted("unwound", "stubborn again")
@@ -117,6 +119,7 @@ def test_time_limits(cluster, package, tmp_path):
     assert cluster.outcome(only_warned) == ("SUCCESS", "computed")
 
 
+@pytest.mark.slow
 def test_revoking_running_and_waiting_tasks(cluster):
     worker = cluster.launch("-c", 2)
     killed, warned = cluster.send("tidy_up", "killed"), cluster.send("tidy_up_slowly", "warned")
@@ -141,6 +144,12 @@ def test_revoking_running_and_waiting_tasks(cluster):
     ]
     assert sorted(cluster.noted("began")) == ["killed", "next", "warned"]
 
+    computing = cluster.send("compute", "never")
+    until(lambda: [task["id"] for task in cluster.ask("active")] == [computing])
+    cluster.ask("revoke", task_id=computing, terminate=True)
+    cluster.until_noted("ended", computing)
+    assert cluster.state(computing) == "REVOKED"
+
     cluster.ask("pool_shrink", n=1)
     for name in "abc":
         cluster.send("wait", name)
@@ -149,6 +158,7 @@ def test_revoking_running_and_waiting_tasks(cluster):
     cluster.until_noted("began", *"abc")
 
 
+@pytest.mark.slow
 def test_a_warm_shutdown_finishes_running_tasks_and_gives_back_the_rest(cluster):
     names = [str(n) for n in range(100)]
     tasks = [cluster.send("wait_acking_late" if int(name) % 2 else "wait", name) for name in names]
@@ -164,6 +174,7 @@ def test_a_warm_shutdown_finishes_running_tasks_and_gives_back_the_rest(cluster)
     assert "Traceback" not in stopped.log
 
 
+@pytest.mark.slow
 def test_a_cold_shutdown_keeps_what_finished_in_time_and_requeues_the_rest(cluster, tmp_path):
     worker = cluster.launch("-c", 3, SOFT_SHUTDOWN=2)
     endless = cluster.send("compute", str(tmp_path / "never"))
@@ -182,6 +193,7 @@ def test_a_cold_shutdown_keeps_what_finished_in_time_and_requeues_the_rest(clust
     assert too_late in requeued
 
 
+@pytest.mark.slow
 def test_a_broker_without_an_event_loop(cluster, tmp_path):
     cluster.app.conf.broker_url = "filesystem://"
     folders = ["data_folder_in", "data_folder_out", "control_folder"]

@@ -104,7 +104,9 @@ def serve(package, tmp_path):
         yield start
 
 
-@pytest.mark.parametrize("options", [[], ["--preload"]], ids=["plain", "preload"])
+@pytest.mark.parametrize(
+    "options", [[], pytest.param(["--preload"], marks=pytest.mark.slow)], ids=["plain", "preload"]
+)
 def test_flask_requests_overlap_each_on_its_own_thread(serve, options):
     server = serve(*options, CROWD=300)
     connections = [server.send(f"/meet/{n}", b"." * n) for n in range(300)]
@@ -117,12 +119,14 @@ def test_flask_requests_overlap_each_on_its_own_thread(serve, options):
     assert "Traceback" not in server.log and "WARNING" not in server.log
 
 
+@pytest.mark.slow
 def test_django_keeps_connections_and_time_zones_apart(serve):
     server = serve("--preload", app="django", CROWD=100)
     connections = [server.send(f"/meet/{n}") for n in range(100)]
     assert [answer(each) for each in connections] == [f"[({n},)] True" for n in range(100)]
 
 
+@pytest.mark.slow
 def test_keep_alive_serves_many_requests_and_closes_only_idle_connections(serve):
     server = serve("--keep-alive", 1)
     slow, running = server.connect(), server.begin("wait", "running")
@@ -166,6 +170,7 @@ def test_worker_connections_makes_the_rest_wait(serve):
     assert answer(third) == "third"
 
 
+@pytest.mark.slow
 def test_running_out_of_descriptors_delays_connections_and_loses_none(serve, need):
     need(hasattr(psutil.Process, "rlimit"), "prlimit")
     server = serve()
@@ -191,6 +196,7 @@ def test_tls(serve, tls):
     assert "Traceback" not in server.log
 
 
+@pytest.mark.slow
 def test_a_unix_socket_beside_a_port(serve, tmp_path, monkeypatch):
     server = serve("-b", "unix:socket")
     monkeypatch.chdir(tmp_path)  # its full path may be too long
@@ -213,6 +219,7 @@ def test_max_requests_replaces_the_worker_and_drops_nothing(serve):
     assert json.loads(answer(queued))["pid"] not in pids
 
 
+@pytest.mark.slow
 def test_hup_starts_new_workers_while_the_old_ones_finish(serve):
     server = serve("--preload", "--workers", 2)
     server.until_logged("Ready to serve", 2)
@@ -225,6 +232,7 @@ def test_hup_starts_new_workers_while_the_old_ones_finish(serve):
     server.until(lambda: not set(old) & set(server.children()))
 
 
+@pytest.mark.slow
 def test_reload_follows_the_source(serve, tmp_path):
     server = serve("--reload", "--reload-engine", "poll")
     source = tmp_path / "flask_app.py"
@@ -272,6 +280,21 @@ def test_a_request_that_never_ends_cannot_keep_its_worker(serve, number, grace):
     assert ("graceful timeout" in server.log) == (number == signal.SIGTERM)
 
 
+@pytest.mark.parametrize(
+    "kind",
+    ["virtual", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("pool", "platform"))],
+)
+def test_the_apps_own_threads_get_only_the_graceful_timeout(serve, tmp_path, kind):
+    server = serve("--graceful-timeout", 0, "--timeout", 60)
+    [worker] = server.children()
+    answer(server.send(f"/endless/{kind}"))
+    os.kill(worker, signal.SIGTERM)
+    server.until(lambda: worker not in server.children())
+    assert kind == "platform" or (tmp_path / "exit.began").exists()
+    assert "Traceback" not in server.log
+
+
+@pytest.mark.slow
 def test_the_worker_can_be_dumped_and_removes_its_socket(serve):
     server = serve("--preload")
     [worker] = server.children()
@@ -286,18 +309,21 @@ def test_the_worker_can_be_dumped_and_removes_its_socket(serve):
     assert not path.exists()
 
 
+@pytest.mark.slow
 def test_the_users_own_settings_win(serve, tmp_path):
     (tmp_path / "own.py").write_text(HOOKS + OWN_PATCH)
     server = serve("-c", "own.py", VTHREADS_INSPECT=0)
     assert not Path(address.socket_in(address.make_folder(), server.about()["pid"])).exists()
 
 
+@pytest.mark.slow
 def test_the_worker_follows_a_master_that_dies(serve):
     server = serve("--timeout", 2, "--preload")
     server.stop(signal.SIGKILL)
     until(lambda: "Worker exiting" in server.log)
 
 
+@pytest.mark.slow
 def test_computing_or_blocking_in_c_stops_neither_the_heartbeat_nor_other_requests(serve, tmp_path):
     server = serve("--timeout", 2, "--preload")
     [worker] = server.children()

@@ -1,7 +1,8 @@
 """A job: one run of a Celery task on a virtual thread, with the alarms that limit it.
 
-An alarm reaches a thread only where it waits. So a job that is killed may compute on and return,
-and Celery would store that result over the failure or revocation. `guard` prevents it.
+Killing a job interrupts its waits and its Python computation. It may catch the interrupt, or be in
+a long C call, and still return. Celery would then store that result over the failure or
+revocation, which `guard` prevents.
 """
 
 import contextlib
@@ -35,11 +36,8 @@ class SoftTimeLimitExceeded(exceptions.SoftTimeLimitExceeded, Interrupted):  # t
 class _SoftLimit(Alarm):
     __slots__ = ()
 
-    def deliver(self) -> Interrupted:
-        self.delivered = True
-        error = SoftTimeLimitExceeded()
-        error._alarm = self
-        return error
+    def make_error(self) -> Interrupted:
+        return SoftTimeLimitExceeded()
 
 
 class Job(Thread[None]):
@@ -60,7 +58,7 @@ class Job(Thread[None]):
         self._request: Any = getattr(options.get("accept_callback"), "__self__", None)
         self._verdict = [True]  # taken once: by the thread when it is done, or by `kill`
         self._in_body = False
-        self._soft, self._hard = _SoftLimit(None), Alarm(None)
+        self._soft, self._hard = _SoftLimit(None), Alarm(None, force=True)
 
     def is_revoked(self) -> bool:
         """Whether it was revoked or expired while it waited. If so, Celery records that."""

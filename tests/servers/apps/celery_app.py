@@ -64,7 +64,7 @@ def tidy_up_slowly(name):
 
 @app.task(name="compute")
 def compute(path):
-    """Never waits, so no interrupt can reach it.
+    """It never waits, so only a forced interrupt can reach it.
 
     Hashing lets go of the GIL. A Python loop would add 5 ms to each of Celery's system calls.
     """

@@ -1,5 +1,7 @@
 """An ordinary Flask app, which knows nothing of vthreads."""
 
+import atexit
+import concurrent.futures
 import ctypes
 import os
 import threading
@@ -72,6 +74,19 @@ def pin(name):
 def later(name):
     threading.Thread(target=lambda: announce(f"after-{wait(name)}")).start()
     return name
+
+
+@app.get("/endless/<kind>")
+def endless(kind):
+    """Leave a thread that exit would wait for, as a WebSocket library does."""
+    atexit.register(announce, "exit")
+    if kind == "platform":
+        threading.stack_size(16 << 20)  # Such a thread gets an OS thread of its own.
+    if kind == "pool":
+        concurrent.futures.ThreadPoolExecutor().submit(time.sleep, 3600)
+    else:
+        threading.Thread(target=time.sleep, args=(3600,), daemon=False).start()
+    return kind
 
 
 @app.get("/file")
