@@ -4,6 +4,9 @@ import importlib
 import re
 import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import InvalidStateError
+from functools import partial
 from statistics import median
 from time import perf_counter
 
@@ -36,13 +39,27 @@ def _with_frontrun(
 ) -> tuple[int, bool]:
     importlib.import_module("frontrun._cooperative").patch_locks()  # as its pytest flag does
     dpor = {"max_executions": runs, "preemption_bound": 4}
+
+    def setup() -> tuple[races.Program, list[Callable[[], object]], list[Exception]]:
+        state = program()
+        return state, state.workers(), []
+
+    def work(index: int, state: tuple) -> None:
+        try:
+            state[1][index]()
+        except (
+            AssertionError,
+            AttributeError,
+            LookupError,
+            RuntimeError,
+            InvalidStateError,
+        ) as error:
+            state[2].append(error)  # frontrun would raise it, and lose its count of runs.
+
     result = run.library.explore(
-        setup=program,
-        workers=[
-            lambda state, index=index: state.workers()[index]()
-            for index in range(len(program().workers()))
-        ],
-        invariant=program.holds,
+        setup=setup,
+        workers=[partial(work, index) for index in range(len(program().workers()))],
+        invariant=lambda state: not state[2] and state[0].holds(),
         strategy=run.variant,
         clock="virtual",
         detect_io=False,
