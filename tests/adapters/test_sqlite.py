@@ -5,6 +5,7 @@ import gc
 import queue
 import sqlite3
 import threading
+import weakref
 
 import pytest
 
@@ -332,3 +333,22 @@ def test_a_limit_on_the_length_of_sql_applies_only_to_the_users(alone):
         return [connection.execute("select 1").fetchone() for _ in range(3)]
 
     assert alone(work).result(PATIENCE) == [(1,)] * 3
+
+
+@pytest.mark.parametrize(("method", "rows"), [("execute", ()), ("executemany", [()])])
+def test_an_error_that_is_kept_does_not_keep_its_cursor(alone, method, rows):
+    """A cursor's statement would keep the database's locks after the connection is closed."""
+    cursors = []
+
+    def make_cursor(connection):
+        cursors.append(weakref.ref(cursor := connection.cursor()))
+        return cursor
+
+    def work():
+        connection = sqlite3.connect(":memory:")
+        with pytest.raises(sqlite3.OperationalError, match="no such table") as kept:
+            getattr(make_cursor(connection), method)("delete from missing", rows)
+        until(lambda: cursors[0]() is None)
+        return kept
+
+    alone(work).result(2 * PATIENCE)

@@ -75,7 +75,14 @@ def executes(original: Call) -> Call:
         if len(cursors) >= MOST_REMEMBERED:
             cursors.clear()
         cursors[id(cursor)] = statement
-        return state.call(connection, statement.run, original, (cursor, *args))
+        try:
+            return state.call(connection, statement.run, original, (cursor, *args))
+        except in_c.Error as error:
+            # Our frames in the traceback would keep the cursor alive, and with it the statement.
+            # Then closing the connection would not release the database's locks.
+            del cursor
+            error.__traceback__ = None
+            raise
 
     return execute
 
@@ -172,7 +179,12 @@ def executes_many(original: Call) -> Call:
         rows = args[1] if len(args) == 2 else None
         if isinstance(rows, Iterable) and type(rows) is not list and state.owner is None:
             args = args[0], between_turns(connection, state, iter(rows))
-        return compensated(cursor, *args)
+        try:
+            return compensated(cursor, *args)
+        except in_c.Error as error:  # See `executes`.
+            del cursor
+            error.__traceback__ = None
+            raise
 
     return call
 
