@@ -35,7 +35,7 @@ from vthreads._sync.waits import (
     yield_now,
 )
 from vthreads._threads.launch import interrupt, unpark
-from vthreads._threads.main import on_main, run
+from vthreads._threads.main import on_main, run, to_thread
 from vthreads._threads.scheduler import Scheduler, configure
 from vthreads._threads.spawning import is_virtual, offload, spawn
 from vthreads._threads.thread import Thread, ThreadState
@@ -79,6 +79,7 @@ __all__ = [
     "spawn",
     "stats",
     "timeout",
+    "to_thread",
     "uninterruptible",
     "unpark",
     "unpark_serialized",
