@@ -103,18 +103,19 @@ def test_the_audit_lists_a_pointer_that_has_lost_its_gate(run):
     def body():
         import ctypes
 
-        import vthreads
-        from vthreads._libraries import audit, gates
-
-        vthreads.patch_all()
         import probe
 
+        import vthreads
+        from vthreads._libraries import audit
+
+        definition = ctypes.c_size_t.from_address(id(probe.swap) + object.__basicsize__).value
+        entry = ctypes.c_size_t.from_address(definition + 8)
+        ungated = entry.value
+        vthreads.patch_all()
         before = audit.ungated()
         assert {each.field for each in before} == {"tp_str", "d_wrapped"}
         assert all("compares" in each.reason for each in before)
-        definition = ctypes.c_size_t.from_address(id(probe.swap) + object.__basicsize__).value
-        entry = ctypes.c_size_t.from_address(definition + 8)
-        entry.value = gates.compiled_if_loaded().behind_gate(entry.value)
+        entry.value = ungated
         (found,) = set(audit.ungated()) - set(before)
         assert found.holder.endswith(".swap") and found[2:] == ("ml_meth", audit.UNEXPLAINED)
 

@@ -14,6 +14,7 @@ import vthreads
 from tests.support import PATIENCE, results, until
 from vthreads._core import current_task, shadows
 from vthreads._libraries import gates
+from vthreads._os import unpatched
 
 
 def until_handed_off(count=1):
@@ -178,6 +179,41 @@ def test_an_interrupt_waits_for_the_call_and_loses_nothing(probe, alone, pipe):
     assert seen == [["result"]]
 
 
+@pytest.mark.parametrize("force", [False, True])
+def test_an_interrupt_ends_a_loop_that_waits_only_in_c(probe, alone, pipe, force):
+    seen = []
+
+    def work():
+        while True:
+            seen.append(probe.wait(pipe.fd, "result"))
+
+    thread = alone(work)
+    until_handed_off()
+    thread.interrupt(force=force)
+    pipe.send()
+    with pytest.raises(vthreads.Interrupted):
+        thread.result(PATIENCE)
+    assert seen == [["result"]]
+
+
+@pytest.mark.parametrize("rounds", [1, 2], ids=["last call", "loop"])
+def test_a_timeout_that_a_call_has_outlasted_is_raised(probe, alone, pipe, rounds):
+    seen = []
+
+    def work():
+        with pytest.raises(TimeoutError), vthreads.timeout(0):
+            seen.append(probe.wait(pipe.fd, "result"))
+            for _ in range(1, rounds):
+                for _ in itertools.count():
+                    pass
+
+    thread = alone(work)
+    until_handed_off()
+    pipe.send()
+    thread.result(PATIENCE)
+    assert seen == [["result"]]
+
+
 def test_a_timeout_and_an_interrupt_end_a_wait_in_a_callback(probe, alone, pipe):
     def work():
         with pytest.raises(TimeoutError), vthreads.timeout(0.01):
@@ -222,3 +258,12 @@ def test_a_call_in_progress_shows_its_stack_and_is_totalled_by_site(probe, alone
     thread.result(PATIENCE)
     total = shadows.totals[site]
     assert total.count == 1 and 0 < total.longest == total.seconds < PATIENCE
+
+
+def test_a_callback_that_has_not_been_handed_off_is_listed_as_its_thread(probe, alone):
+    def callback():
+        return unpatched.get_ident(), sys._current_frames()
+
+    thread = alone(probe.call, callback)
+    shadow, frames = thread.result(PATIENCE)
+    assert frames[thread.ident].f_code is callback.__code__ and shadow not in frames

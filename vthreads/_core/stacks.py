@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Generator
 from types import FrameType
 
+from vthreads._core import shadows
 from vthreads._core.current import hosts
 from vthreads._core.runtime import runtime
 from vthreads._core.task import Task
@@ -27,9 +28,13 @@ def innermost_frames(running: dict[int, FrameType]) -> dict[int, FrameType]:
     """Each thread's innermost frame by ident, given those of the OS threads."""
     lent: FrameType = _UNSTARTED.gi_frame  # type: ignore[attr-defined]
     found = {task.ident: parked_frame(task) or lent for task in runtime.tasks()}
+    callers = shadows.callers_among(running)
     for os_ident, frame in running.items():
-        host = hosts.get(os_ident)
-        found[os_ident if host is None else host.task.ident] = frame
+        if os_ident not in callers:
+            host = hosts.get(os_ident)
+            found[os_ident if host is None else host.task.ident] = frame
+    # A shadow has the frames of its callbacks on top of its caller's.
+    found.update({task.ident: running[ident] for ident, task in callers.items() if task})
     return found
 
 

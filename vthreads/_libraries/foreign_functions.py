@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 
 from vthreads._cpython import patching, pointers
-from vthreads._libraries import gates
+from vthreads._libraries import gates, stand_ins
 from vthreads._os import loaded
 
 _FUNCTION: type = _ctypes.CFuncPtr
@@ -30,7 +30,7 @@ def why_ungated(kind: type) -> str | None:
 def _gate(kind: type) -> None:
     if why_ungated(kind) is None and (compiled := gates.compiled_for("ctypes")):
         if path := getattr(_ctypes, "__file__", None):
-            gates.hook(compiled, loaded.named(path))
+            stand_ins.install(compiled, loaded.named(path))
         compiled.gate_calls(kind)
 
 

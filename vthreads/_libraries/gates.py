@@ -19,26 +19,24 @@ from typing import NamedTuple
 from vthreads import _config, _native
 from vthreads._core import atomic, shadows
 from vthreads._cpython import patching, pointers
-from vthreads._libraries import away_from_home, comparisons, unprotected
+from vthreads._libraries import away_from_home, comparisons, stand_ins, unprotected
 from vthreads._os import elf, loaded, unpatched, verdicts
 from vthreads._os.loaded import Library
 from vthreads._os.verdicts import Kind
 
 _LOANS = {Kind.PER_CALL: 1, Kind.PER_THREAD: 2}  # These are the values of `Loan` in gates.h.
 _OTHER_KINDS = (Kind.INTERPRETER, Kind.SYSTEM, Kind.ADAPTED)
-_LARGEST_SEARCH = 64 << 20  # A library's pointers to CPython lie early in its data.
 
 gated: dict[Library, Kind] = {}
 compared: set[int] = set()  # See `comparisons.py`.
 
 _mutex = unpatched.Mutex()  # It guards `_outcome` and `_recorders`.
 _outcome: ModuleType | str | None = None  # The compiled part, or why it is off.
-_hooked: set[Library] = set()
 _recorded: list[object] = []
 _recorders = 0
 _made_on_creation: dict[str, list[object]] = {}  # This is by path, until the module is executed.
-_linker = ctypes.PyDLL(None)
-_linker.dlopen.restype = ctypes.c_void_p
+_dlopen = stand_ins.linker["dlopen"]
+_dlopen.restype = ctypes.c_void_p
 
 
 class Status(NamedTuple):
@@ -85,7 +83,7 @@ def _load() -> ModuleType | str:
 
 
 def _has_glibc() -> bool:
-    return hasattr(_linker, "gnu_get_libc_version")
+    return hasattr(stand_ins.linker, "gnu_get_libc_version")
 
 
 @atomic
@@ -97,15 +95,6 @@ def _settle(outcome: ModuleType | str) -> ModuleType | str:
             if isinstance(_outcome, ModuleType):
                 away_from_home.install()
         return _outcome
-
-
-def hook(compiled: ModuleType, library: Library) -> None:
-    """Learn from now on when the library releases the GIL, or makes a class or a callable."""
-    if library not in _hooked:
-        _hooked.add(library)
-        with contextlib.suppress(elf.ElfError):
-            for span in library.data():
-                compiled.hook_imports(span.start, min(span.stop, span.start + _LARGEST_SEARCH))
 
 
 def parts_of(extension: Library) -> list[Library]:
@@ -133,7 +122,7 @@ def _enrol(name: str, path: str) -> ModuleType | None:
     for library in parts_of(loaded.named(path)) if compiled else ():
         if compiled and library not in gated:
             gated[library] = kind = max(verdict.kind, verdicts.of(library).kind)
-            hook(compiled, library)
+            stand_ins.install(compiled, library)
             _add_code(compiled, library, _LOANS[kind])
     return compiled
 
@@ -160,13 +149,13 @@ def _prepare(path: str) -> ModuleType | None:
     """Load an extension's file and hook it, before its first line runs, if it may need gates."""
     if _is_standard(path) or not _config.setting("native") or isinstance(_outcome, str):
         return None
-    if not _linker.dlopen(os.fsencode(os.path.abspath(path)), sys.getdlopenflags()):
+    if not _dlopen(os.fsencode(os.path.abspath(path)), sys.getdlopenflags()):
         return None  # The import is about to fail, and will say why.
     compiled = _load() if verdicts.forecast(path) in _LOANS else None
     if not isinstance(compiled, ModuleType):
         return None
     for library in parts_of(loaded.named(path)):
-        hook(compiled, library)
+        stand_ins.install(compiled, library)
     return compiled
 
 

@@ -35,9 +35,7 @@ static Shadow *choose_shadow(PyThreadState *state, Shadow *kept, Loan loan) {
     PyObject *task = virtual_task();
     Shadow *shadow = NULL;
     if (this_caller && (task || kept) && !(loan == LOAN_CALL && is_in_users_greenlet()))
-        shadow = kept ? kept : shadow_borrow(loan);
-    if (shadow && !kept)
-        shadow->call.task = task;
+        shadow = kept ? kept : shadow_borrow(loan, task);
     step_back(&aside);
     return shadow;
 }
@@ -87,7 +85,7 @@ void *call_as_shadow(Shadow *shadow, PyObject **sent) {
     Caller *caller = call->caller;
     bool in_section = caller->context.state->tracing >= IN_SECTION;
     shadow->state = BUSY;
-    call->released_at = call->released_for = call->has_host = 0;
+    call->released_at = call->released_for = call->has_host = call->finished = 0;
     call->instruction = lend_thread(shadow);
     shadow->context.clock_offset = caller->context.clock_offset;
 

@@ -52,7 +52,10 @@ typedef enum {
     SEND,            /* (self, value, where to put the result) */
     ANCHORED,        /* points into the caller's stack, so it is never handed off */
     OPERATOR,        /* may look for itself in its operands' types */
-    DESTRUCTOR       /* may look for itself in its object's type, and never takes a new shadow */
+    DESTRUCTOR,      /* may look for itself in its object's type, and never takes a new shadow */
+    MAKES_FIRST,     /* these three are functions of CPython that a library calls; see imports.c */
+    MAKES_SECOND,
+    MAKES_RESULT
 } Signature;
 
 enum { ARGUMENTS = 5, TLS_WORDS = 2 };
@@ -116,7 +119,7 @@ typedef struct {
     Caller *caller;
     PyObject *task;          /* borrowed; it stays the same while the shadow is kept */
     void *frame, *own_frame; /* the innermost Python frames of the caller and of the idle shadow */
-    bool may_hand_off;
+    bool may_hand_off, finished;
     bool has_host;           /* the shadow is in `policy.hosts` */
     bool forked;             /* this is the child of a fork that the call made */
     const void *instruction; /* the one that makes the call */
@@ -197,7 +200,8 @@ void keep_hashes(void);
 
 /* imports.c */
 extern PyObject *recorded;
-void hook_imports(void **start, void **end);
+void *call_maker(const Site *site, void **arguments);
+void stand_in(void **where, int role);
 
 /* calls.c */
 extern THREAD_LOCAL bool is_platform_thread;
@@ -212,7 +216,7 @@ void shadow_end(Shadow *shadow);
 Shadow *shadow_new(void);
 Shadow *shadow_kept_by(PyThreadState *state);
 void shadow_keep(Shadow *shadow);
-Shadow *shadow_borrow(Loan loan);
+Shadow *shadow_borrow(Loan loan, PyObject *task);
 void shadow_release(Shadow *shadow, bool was_handed_off);
 void shadows_after_fork(Shadow *survivor);
 

@@ -105,6 +105,7 @@ void finish_handed_off(Shadow *shadow) {
     Context *self = &shadow->context;
     pthread_mutex_lock(&runners_lock); /* the watcher may still be exchanging the runners */
     pthread_mutex_unlock(&runners_lock);
+    shadow->call.finished = true;
     fegetenv(&shadow->call.floating_point);
     shadow->call.clock_at_end = runner_clock(self->runner) + self->clock_offset;
     while (!call_policy(policy.finish, NULL, 0))

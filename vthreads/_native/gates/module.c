@@ -1,4 +1,5 @@
-/* The module's functions, and the self-test. `_gates.pyi` says what each function does. */
+/* The module's functions, and the self-test. `vthreads/_core/shadows.py` and
+   `vthreads/_libraries/gates.py` are their only callers. */
 #include "gates.h"
 
 Policy policy;
@@ -89,11 +90,12 @@ static PyObject *py_add_code(PyObject *Py_UNUSED(module), PyObject *args) {
     return add_code(start, end, loan, needs_opening) ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }
 
-static PyObject *py_hook_imports(PyObject *Py_UNUSED(module), PyObject *args) {
-    unsigned long start, end;
-    if (!PyArg_ParseTuple(args, "kk", &start, &end))
+static PyObject *py_stand_in(PyObject *Py_UNUSED(module), PyObject *args) {
+    unsigned long where;
+    int role;
+    if (!PyArg_ParseTuple(args, "ki", &where, &role))
         return NULL;
-    hook_imports(_Py_ALIGN_UP(start, sizeof(void *)), _Py_ALIGN_DOWN(end, sizeof(void *)));
+    stand_in((void **)where, role);
     Py_RETURN_NONE;
 }
 
@@ -116,11 +118,6 @@ static PyObject *py_gate_calls(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_RETURN_NONE;
 }
 
-static PyObject *py_behind_gate(PyObject *Py_UNUSED(module), PyObject *address) {
-    void *pointer = PyLong_AsVoidPtr(address);
-    return PyErr_Occurred() ? NULL : PyLong_FromVoidPtr(behind_gate(pointer));
-}
-
 static PyObject *call(PyObject *Py_UNUSED(module), PyObject *args) {
     static const Site site = {(Entry)(void *)PyObject_Call, PLAIN, LOAN_THREAD, 0};
     void *arguments[ARGUMENTS] = {NULL};
@@ -129,11 +126,20 @@ static PyObject *call(PyObject *Py_UNUSED(module), PyObject *args) {
     return call_through(PyThreadState_Get(), &site, arguments);
 }
 
-static PyObject *claim_task(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
-    Shadow *shadow = this_shadow;
+static Context *context_named(PyObject *ident) {
+    void *pointer = PyLong_AsVoidPtr(ident);
+    return this_shadow && pointer == get_thread_pointer() ? &this_shadow->context
+                                                          : context_of(pointer);
+}
+
+/* The task that is calling this shadow, False if it is idle, and None for any other OS thread. A
+   shadow that asks about itself is about to make its host. */
+static PyObject *task_of(PyObject *Py_UNUSED(module), PyObject *ident) {
+    Context *context = context_named(ident);
+    Shadow *shadow = context ? context->shadow : NULL;
     if (!shadow || shadow->state != BUSY || !shadow->call.task)
-        Py_RETURN_NONE;
-    shadow->call.has_host = true;
+        return PyErr_Occurred() ? NULL : Py_NewRef(shadow ? Py_False : Py_None);
+    shadow->call.has_host |= shadow == this_shadow;
     return Py_NewRef(shadow->call.task);
 }
 
@@ -154,7 +160,7 @@ static Runner *runner_under(Context *context) {
 }
 
 static PyObject *whereabouts(PyObject *Py_UNUSED(module), PyObject *ident) {
-    Context *context = context_of(PyLong_AsVoidPtr(ident));
+    Context *context = context_named(ident);
     if (!context)
         return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
     pthread_mutex_lock(&runners_lock);
@@ -168,8 +174,27 @@ static PyObject *whereabouts(PyObject *Py_UNUSED(module), PyObject *ident) {
                          native_id > 0 ? native_id : runner->tid, clock, (int)runner->tid);
 }
 
+/* Choosing the runner and sending are one step, since a runner that naps takes no signal. One that
+   its context leaves just afterwards reads its clock first, and takes the signal then. */
+static PyObject *send_signal(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *task, *ident;
+    int number;
+    if (!PyArg_ParseTuple(args, "OOi", &task, &ident, &number))
+        return NULL;
+    Context *target = context_named(ident);
+    for (Context *each = contexts; each; each = each->next) {
+        Shadow *shadow = each->shadow;
+        if (shadow && shadow->state == BUSY && shadow->call.task == task && !shadow->call.finished)
+            target = each;
+    }
+    pthread_mutex_lock(&runners_lock);
+    bool sent = target && !bare_syscall(SYS_tgkill, getpid(), runner_under(target)->tid, number, 0);
+    pthread_mutex_unlock(&runners_lock);
+    return PyBool_FromLong(sent);
+}
+
 static PyObject *py_stand_by(PyObject *Py_UNUSED(module), PyObject *ident) {
-    Shadow *shadow = context_of(PyLong_AsVoidPtr(ident))->shadow;
+    Shadow *shadow = context_named(ident)->shadow;
     stand_by(shadow);
     return PyBool_FromLong(shadow->call.forked);
 }
@@ -190,15 +215,15 @@ static PyMethodDef methods[] = {{"start", start, METH_VARARGS, NULL},
                                 {"set_limits", set_limits, METH_VARARGS, NULL},
                                 {"counts", counts, METH_NOARGS, NULL},
                                 {"add_code", py_add_code, METH_VARARGS, NULL},
-                                {"hook_imports", py_hook_imports, METH_VARARGS, NULL},
+                                {"stand_in", py_stand_in, METH_VARARGS, NULL},
                                 {"record_into", record_into, METH_O, NULL},
                                 {"gate", gate, METH_O, NULL},
                                 {"gate_calls", py_gate_calls, METH_VARARGS, NULL},
-                                {"behind_gate", py_behind_gate, METH_O, NULL},
                                 {"call", call, METH_VARARGS, NULL},
-                                {"claim_task", claim_task, METH_NOARGS, NULL},
+                                {"task_of", task_of, METH_O, NULL},
                                 {"hand_off", hand_off, METH_NOARGS, NULL},
                                 {"whereabouts", whereabouts, METH_O, NULL},
+                                {"send_signal", send_signal, METH_VARARGS, NULL},
                                 {"stand_by", py_stand_by, METH_O, NULL},
                                 {"prepare_fork", prepare_fork, METH_O, NULL},
                                 {"dismiss_caller", dismiss_caller, METH_NOARGS, NULL},

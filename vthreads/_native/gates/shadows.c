@@ -83,6 +83,7 @@ Shadow *shadow_new(void) {
     if (!shadow)
         return NULL;
     shadow->context.shadow = shadow;
+    shadow->call.task = NULL;
     shadow->context.at_rest = shadow->kept = shadow->soiled = false;
     if (!start_thread(shadow)) {
         discard(shadow);
@@ -190,7 +191,7 @@ void shadow_keep(Shadow *shadow) {
 }
 
 /* Return a busy shadow, or NULL if none can be had. No error may be pending. */
-Shadow *shadow_borrow(Loan loan) {
+Shadow *shadow_borrow(Loan loan, PyObject *task) {
     bool soils = loan == LOAN_THREAD && kept_count >= policy.most_kept;
     Shadow *shadow = pop(&idle[soils]);
     if (!shadow && soils)
@@ -204,6 +205,7 @@ Shadow *shadow_borrow(Loan loan) {
         return NULL;
     }
     shadow->state = BUSY;
+    shadow->call.task = task;
     state_renumber(shadow->context.state);
     if (loan == LOAN_THREAD)
         shadow_keep(shadow);

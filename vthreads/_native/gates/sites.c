@@ -165,5 +165,8 @@ void *enter_gate(void *first, void *second, void *third, void *fourth, void *fif
     PyThreadState *state = PyThreadState_GetUnchecked();
     if (!state || state->interp != interpreter)
         return sites[index].entry(first, second, third, fourth, fifth);
-    return call_through(state, &sites[index], (void *[]){first, second, third, fourth, fifth});
+    void *arguments[] = {first, second, third, fourth, fifth};
+    if (sites[index].signature >= MAKES_FIRST)
+        return call_maker(&sites[index], arguments);
+    return call_through(state, &sites[index], arguments);
 }

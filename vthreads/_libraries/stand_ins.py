@@ -1,0 +1,53 @@
+"""The CPython functions that the compiled part stands in for, in the libraries that import them.
+
+Through them it learns when a library releases the GIL, and when it makes a class or a callable.
+"""
+
+import contextlib
+import ctypes
+import functools
+import struct
+from types import ModuleType
+
+from vthreads._os import elf
+from vthreads._os.loaded import Library
+
+_POINTER = struct.Struct("P")
+_LARGEST_SEARCH = 64 << 20  # A library's pointers to CPython lie early in its data.
+# These are in the order of the roles in imports.c. The first three rows make an object: their first
+# argument, their second, and their result. None of those takes more than four arguments.
+_BY_ROLE = (
+    "PyType_Ready PyStructSequence_InitType PyStructSequence_InitType2 PyModule_AddFunctions",
+    "PyModule_AddType",
+    "PyCMethod_New PyCFunction_NewEx PyCFunction_New PyDescr_NewMethod PyDescr_NewClassMethod"
+    " PyDescr_NewGetSet PyModule_Create2 PyStructSequence_NewType PyType_FromSpec PyType_FromSlots"
+    " PyType_FromSpecWithBases PyType_FromModuleAndSpec PyType_FromMetaclass",
+    "PyObject_GC_Track",
+    "PyEval_SaveThread",
+    "PyEval_RestoreThread",
+)
+_ROLES = {name: role for role, names in enumerate(_BY_ROLE) for name in names.split()}
+
+linker = ctypes.PyDLL(None)
+_done: set[Library] = set()
+
+
+@functools.cache
+def _pointer_to(name: str) -> bytes | None:
+    function = getattr(linker, name, None)
+    return function and _POINTER.pack(ctypes.cast(function, ctypes.c_void_p).value)
+
+
+def install(compiled: ModuleType, library: Library) -> None:
+    if library in _done:
+        return
+    _done.add(library)
+    with contextlib.suppress(elf.ElfError):
+        names = library.read().imports.intersection(_ROLES)
+        for span in library.data() if names else ():
+            data = ctypes.string_at(span.start, min(len(span), _LARGEST_SEARCH))
+            for name in names:
+                pointer, offset = _pointer_to(name), -1
+                while pointer and (offset := data.find(pointer, offset + 1)) >= 0:
+                    if (span.start + offset) % _POINTER.size == 0:
+                        compiled.stand_in(span.start + offset, _ROLES[name])
