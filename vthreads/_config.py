@@ -1,5 +1,6 @@
 """Settings: their ranges, their environment variables and their defaults."""
 
+import math
 import os
 import sys
 from collections.abc import Callable
@@ -82,8 +83,38 @@ def setting(name: str, given: Any = None) -> Any:
     return _DEFAULTS[name] if value is None else value
 
 
+def _words_in(path: str) -> list[str]:
+    try:
+        with open(path, encoding="utf-8", errors="surrogateescape") as file:
+            return file.read().split()
+    except OSError:
+        return []
+
+
+def cpu_quota(membership: str = "/proc/self/cgroup", root: str = "/sys/fs/cgroup") -> float:
+    """How many cores' worth of time this process's cgroup and those above it allow."""
+    cores = math.inf
+    for line in _words_in(membership):
+        controllers, _, group = line.partition(":")[2].partition(":")
+        if not controllers:
+            mount, files = root, ["cpu.max"]
+        elif "cpu" in controllers.split(","):  # This is version 1.
+            mount, files = f"{root}/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        # A container may see its own group at the root, so every level is tried.
+        names = group.split("/")
+        for depth in range(1, len(names) + 1):
+            folder = mount + "/".join(names[:depth])
+            words = [word for name in files for word in _words_in(f"{folder}/{name}")]
+            if len(words) == 2 and words[0].isdigit():  # No limit is "max" or -1.
+                cores = min(cores, int(words[0]) / int(words[1]))
+    return cores
+
+
 def _usable_cores() -> int:
-    return min(getattr(os, "process_cpu_count", os.cpu_count)() or 1, 256)
+    cores = getattr(os, "process_cpu_count", os.cpu_count)() or 1
+    return math.ceil(min(cores, cpu_quota(), 256))
 
 
 class PoolSettings(NamedTuple):

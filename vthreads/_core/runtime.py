@@ -9,6 +9,7 @@ from vthreads._core import lifecycle, notices
 from vthreads._core.current import hosts
 from vthreads._core.idents import Idents
 from vthreads._core.lifecycle import Stage
+from vthreads._core.monitor import hiding
 from vthreads._core.monitor.monitor import Monitor
 from vthreads._core.platform_host import PlatformHost
 from vthreads._core.scheduler.carrier import Carrier, PoolState
@@ -77,8 +78,18 @@ class Runtime:
             registries = sum(len(pool.regular) for pool in self.pools)
             for pool in self.pools:
                 # Half of the limit is shared out, so that threads are counted only when near it.
-                crowded = pool.closed or self.thread_count() > max_threads // 2
+                crowded = pool.closed or pool.frugal or self.thread_count() > max_threads // 2
                 pool.quota = 0 if crowded else max_threads // (2 * registries)
+
+    @atomic
+    def heed_memory_limit(self) -> None:
+        for pool in self.pools:
+            pool.heed_memory_limit()
+
+    def hide_from_collector(self) -> None:
+        """Call this before a collection."""
+        if self.thread_count() > hiding.MULTITUDE:
+            hiding.hide_young_waits()
 
     def check_room(self) -> None:
         count = self.thread_count()

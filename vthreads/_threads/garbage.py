@@ -9,6 +9,7 @@ from vthreads._core import (
     collector,
     hold_parked_references,
     lifecycle,
+    runtime,
 )
 from vthreads._cpython import frames, patching
 from vthreads._os.unpatched import gc, monotonic
@@ -26,6 +27,7 @@ def collect_alone(generation: int, automatic: bool = True) -> int:
     try:
         if automatic and not gc.isenabled():  # It has been turned off since this came due.
             return 0
+        runtime.hide_from_collector()
         return gc.collect(generation)
     finally:
         if alone:

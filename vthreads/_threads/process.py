@@ -5,11 +5,12 @@ main thread. This is installed with the first thread or by `patch_all`.
 """
 
 import atexit
+import resource
 import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, ClassVar
 
 from vthreads._config import PACKAGE
 from vthreads._core import Task, current_task, join, known_hosts, lifecycle, runtime
@@ -37,6 +38,18 @@ def is_runtimes_own(ident: int, frame: FrameType) -> bool:
         return True
     host = known_hosts().get(ident)
     return host is not None and host.is_carrier
+
+
+class Objectless:
+    """It stands for a virtual thread that has no `Thread` object, which `threading` leaves out."""
+
+    alive: ClassVar[set[int]] = set()
+
+    def __init__(self) -> None:
+        self.alive.add(id(self))
+
+    def __del__(self) -> None:
+        self.alive.discard(id(self))
 
 
 class _Active(dict[int, threading.Thread]):
@@ -80,7 +93,8 @@ class _Active(dict[int, threading.Thread]):
         return self.get(ident) is not None
 
     def __len__(self) -> int:
-        return len(self._virtual()) + super().__len__()
+        lifecycle.notice_fork()
+        return max(runtime.thread_count() - len(Objectless.alive), 0) + super().__len__()
 
 
 def _adopt_forking_thread() -> None:
@@ -121,6 +135,15 @@ def _shutdown(original: Callable[[], None]) -> Callable[[], None]:
     return shutdown
 
 
+def _heeding_limits(original: Callable[..., object]) -> Callable[..., object]:
+    def set_limit(*args: object) -> object:
+        earlier = original(*args)
+        runtime.heed_memory_limit()
+        return earlier
+
+    return set_limit
+
+
 def _leave_the_interpreter() -> None:
     patching.restore()
     # The interpreter blanks the modules that it still lists, and finalizers may use our locks.
@@ -137,6 +160,8 @@ def install() -> None:
     with stdlib._active_limbo_lock:
         stdlib._active = _Active(stdlib._active)
     patching.wrap(threading, "_shutdown", _shutdown)
+    patching.wrap(resource, "setrlimit", _heeding_limits)
+    patching.wrap(resource, "prlimit", _heeding_limits)
     signals.install()
     garbage.install()
     if stdlib._SHUTTING_DOWN:  # It is too late for `_shutdown`, so be the first hook to run.
@@ -145,5 +170,6 @@ def install() -> None:
 
 lifecycle.first_thread.add(Stage.INTERPRETER, install)
 lifecycle.reset_in_child.add(Stage.THREADS, _adopt_forking_thread)
+lifecycle.reset_in_child.add(Stage.THREADS, Objectless.alive.clear)
 lifecycle.forked_thread_end.add(Stage.THREADS, _wait_for_threads)
 lifecycle.last_step.add(Stage.INTERPRETER, _leave_the_interpreter)

@@ -6,20 +6,25 @@ first threshold is 0, which turns automatic collection off, and a platform threa
 the monitor finds that the user's thresholds ask for it.
 """
 
+import math
 import sys
 from collections.abc import Callable
 from functools import partial
 
 from vthreads._config import FREE_THREADED
 from vthreads._core import lifecycle, notices
-from vthreads._core.current import Pinned
+from vthreads._core.current import Pinned, current_task
+from vthreads._core.task import Task
 from vthreads._cpython.sections import atomic
 from vthreads._os import unpatched
 from vthreads._os.unpatched import gc, monotonic, time
 
-_BACKLOG = 100_000  # With so many young objects, carriers pause for a collection in progress.
+# Carriers pause for a collection in progress once the young objects are this many times the first
+# threshold. If its finalizers are waiting for something, they pause only at `_BACKLOG` objects.
+_OUTRUN, _BACKLOG = 2, 100_000
+_PAUSE, _SOON = 0.0005, 0.002
 # A collection may be waiting for a paused carrier, so a pause ends once the process has been idle.
-_LONGEST_IDLE, _LONGEST_PAUSE = 0.1, 30.0
+_BRIEF_IDLE, _LONGEST_IDLE, _LONGEST_PAUSE = 0.005, 0.1, 30.0
 # Full collections get this share of the time. CPython's own brake on them cannot be read.
 _FULL_COLLECTION_SHARE = 0.1
 
@@ -28,6 +33,8 @@ _thresholds: tuple[int, ...] | None = None  # These are the user's, while ours a
 _mutex = unpatched.Mutex()  # It guards `_thresholds`.
 _signal = unpatched.Signal()
 began: float | None = None  # The collection in progress began then.
+_task: Task | None = None  # This is the collector's own thread.
+_was_outrun = False  # The carriers had to pause for the latest collection.
 _next_full = 0.0
 _last_busy = (0.0, 0.0)  # The monitor last saw the process work at this clock and processor time.
 # So many objects have survived since the last full collection, which left a heap of this size.
@@ -93,20 +100,39 @@ def _generation_due(now: float) -> int | None:
     return 1 if middle > limits[1] else 0
 
 
-def tick(now: float) -> None:
-    """The monitor calls this at each look."""
-    global behind, _last_busy
-    since = began
-    if since is None:
-        behind = False
-        if _generation_due(now) is not None:
+def tick(now: float) -> float:
+    """The monitor calls this at each look. Return how soon it should look again."""
+    global behind, _last_busy, _was_outrun
+    since, limits = began, _thresholds
+    if since is None or limits is None:
+        due = _generation_due(now) is not None
+        behind = due and _was_outrun
+        if due:
+            _last_busy = now, time.process_time()
             _signal.send()
-        return
+        return _SOON if due else math.inf
     used = time.process_time()
-    if used - _last_busy[1] > _LONGEST_IDLE / 10:
+    if used - _last_busy[1] > (now - _last_busy[0]) / 10:
         _last_busy = now, used
-    waiting = now - _last_busy[0] > _LONGEST_IDLE or now - since > _LONGEST_PAUSE
-    behind = not waiting and gc.get_count()[0] > _BACKLOG
+    idle, young = now - _last_busy[0], gc.get_count()[0]
+    if idle > _LONGEST_IDLE or now - since > _LONGEST_PAUSE:
+        behind = _was_outrun = False
+    elif idle > _BRIEF_IDLE or _waits_for_a_thread():
+        behind = young > _BACKLOG
+    else:
+        behind = _was_outrun = behind or young > _OUTRUN * limits[0]
+    return math.inf
+
+
+def _waits_for_a_thread() -> bool:
+    waiter = _task and _task.waiter
+    return bool(waiter and waiter.ticket)
+
+
+def let_catch_up() -> None:
+    """A carrier calls this when it finds `behind` set."""
+    while behind and not (_waits_for_a_thread() and gc.get_count()[0] <= _BACKLOG):
+        unpatched.sleep(_PAUSE)
 
 
 def start(collect: Callable[[int], int]) -> None:
@@ -115,17 +141,18 @@ def start(collect: Callable[[int], int]) -> None:
 
 
 def _run(collect: Callable[[int], int]) -> None:
-    global began, _next_full, _grown, _size
+    global began, behind, _next_full, _grown, _size, _task, _was_outrun
+    _task = current_task()
     while True:
         _signal.wait()
         since = monotonic()
         generation = _generation_due(since)
         if generation is not None:
-            began = since
+            began, _was_outrun = since, False
             try:
                 _grown += gc.get_count()[0] - collect(generation)
             finally:
-                began = None
+                began, behind = None, False
             if generation == 2:
                 _next_full = since + (monotonic() - since) / _FULL_COLLECTION_SHARE
                 _grown, _size = 0, sys.getallocatedblocks()
@@ -141,7 +168,8 @@ def on_collection(phase: str, info: object) -> None:
 
 
 def _after_fork() -> None:
-    global _mutex, _signal, began
+    global _mutex, _signal, began, _task
+    _task = None
     _mutex, _signal, began = unpatched.Mutex(), unpatched.Signal(), None
     hand_back()
 

@@ -26,6 +26,7 @@ from vthreads._core import lifecycle, notices
 from vthreads._core.current import hosts
 from vthreads._core.monitor import collector
 from vthreads._core.monitor.standby import standby
+from vthreads._core.scheduler import memory
 from vthreads._core.scheduler.delays import Delays
 from vthreads._core.scheduler.reactor import Reactor
 from vthreads._core.scheduler.run_queues import PREEMPTED, READY, UNSTARTED, Preempted, RunQueues
@@ -34,12 +35,14 @@ from vthreads._core.task import ACTIVE, DONE, DOZING, GONE, HALTED, STARTED, Hos
 from vthreads._cpython import frames, sections
 from vthreads._cpython.sections import INSIDE, atomic_step, call_out
 from vthreads._cpython.thread_state import MovableState
+from vthreads._cpython.tracking import is_tracked, track
 from vthreads._cpython.tripwire import Tripwire
 from vthreads._os import unpatched
 from vthreads._os.unpatched import get_ident, get_native_id, monotonic, os
 
 _LIGHT_SLEEP = 0.005  # A carrier that is idle for longer dozes, and lets the monitor sleep too.
 _IDLE_WORKERS = 256
+_SHORTAGE_PAUSE = 0.001
 
 _holds = frames.holds
 _calls_on_mount: dict[Task, list[Callable[[], object]]] = {}
@@ -62,6 +65,7 @@ class CarrierPool(Protocol):
 
     state: PoolState
     settings: PoolSettings
+    regular: tuple["Carrier", ...]
 
     def count(self, event: str, times: int = 1) -> None: ...
 
@@ -90,6 +94,7 @@ class Carrier(Host):
         "queues",
         "reactor",
         "registry",
+        "reserve",
         "started",
         "thread_state",
         "timers",
@@ -107,6 +112,7 @@ class Carrier(Host):
         self.reactor = Reactor()
         self.timers = Timers()
         self.delays = Delays()
+        self.reserve: memory.Reserve | None = None  # It is there once memory has a limit.
         self.idle_workers: list[greenlet] = []
         self.started = 0  # It counts the tasks that have mounted here and not ended.
         self.hub_due = 0.0
@@ -199,6 +205,8 @@ class Carrier(Host):
                 task.state = STARTED
                 self.started += 1
                 now = self.mounted_at
+                if self.reserve is not None:
+                    self.reserve.refill()
                 try:
                     section[0] = 0
                     value = task.fn(*task.args)  # type: ignore[misc]
@@ -221,6 +229,8 @@ class Carrier(Host):
                 task.args = ()
                 if any(in_use):
                     thread_state.clear_data()
+                if not is_tracked(task):  # It was hidden from the collector while it was parked.
+                    track(task, task if task.thread is None else task.thread)
                 task.thread = None
                 if any(in_use):  # The result's finalizer has left some more.
                     thread_state.clear_data()
@@ -236,6 +246,8 @@ class Carrier(Host):
                 if task.joiners:
                     task.wake_joiners()
                 self.started -= 1
+                if self.reserve is not None:
+                    self.reserve.make_room()
                 has_parked = self.mounted_at is not now
                 now = self.mounted_at = monotonic()
                 if now >= self.hub_due:
@@ -267,7 +279,7 @@ class Carrier(Host):
         self.pool.on_start(self)
         try:
             lifecycle.carrier_start.run()
-            notices.keep_running("carrier", self._schedule)
+            notices.keep_running("carrier", self._serve)
         finally:
             self.state, self.sleeping = GONE, True
             while self.idle_workers:
@@ -277,6 +289,31 @@ class Carrier(Host):
             del hosts[ident]
             self.pool.on_end(self)
             sections.unregister_thread()
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                self._recover()
+                return self._schedule()
+            except MemoryError:
+                unpatched.sleep(_SHORTAGE_PAUSE)
+
+    def _recover(self) -> None:
+        """A step that failed may have lost a wake-up, so have every task look again."""
+        if self.started:
+            for watching in self.reactor.table.values():
+                for _, waiter in watching:
+                    waiter.wake()
+            tasks = [task for each in self.pool.regular for task in each.registry.copy().values()]
+            self.ready.extend([task for task in tasks if task.carrier is self])
+
+    def _start_worker(self) -> None:
+        if self.idle_workers:
+            self.idle_workers.pop().switch()
+        elif self.reserve is None or memory.has_room_for_threads(0):
+            greenlet(self._work).switch()
+        elif not (self.ready or self.queues.preempted):
+            unpatched.sleep(_SHORTAGE_PAUSE)  # The new tasks stay queued until memory is back.
 
     def _resume(self, task: Task) -> None:
         self.task = task
@@ -325,12 +362,16 @@ class Carrier(Host):
                     reactor.deliver(reactor.poller.poll(0))
                 ready.extend(yielded)
                 yielded.clear()
-                while collector.behind:
-                    unpatched.sleep(0.002)
+                if collector.behind:
+                    collector.let_catch_up()
+                    now = self.mounted_at = monotonic()
+                    poll_due = now + queues.round
             self.hub_due = poll_due
             if now >= delays.due:
                 delays.pick(queues, last_pass, now)
 
+            if self.reserve is not None and not self.reserve.make_room():
+                raise MemoryError
             time_slice = self.pool.settings.time_slice
             turn = queues.next_turn(now, time_slice)
             if turn is READY:
@@ -338,7 +379,7 @@ class Carrier(Host):
             elif turn is UNSTARTED:
                 if ready:
                     self.hub_due = 0.0
-                (self.idle_workers.pop() if self.idle_workers else greenlet(self._work)).switch()
+                self._start_worker()
             elif turn is PREEMPTED:
                 task = queues.preempted.take()
                 self._resume(task)

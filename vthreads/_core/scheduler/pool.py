@@ -14,8 +14,10 @@ from vthreads import _config
 from vthreads._core import notices
 from vthreads._core.monitor import preemption
 from vthreads._core.monitor.standby import standby
+from vthreads._core.scheduler import memory
 from vthreads._core.scheduler.carrier import Carrier, PoolState
 from vthreads._core.scheduler.compensation import Compensators
+from vthreads._core.scheduler.frugal import make_frugal
 from vthreads._core.task import GONE, QUEUED, Host, Task
 from vthreads._cpython import interpreter
 from vthreads._cpython.sections import atomic
@@ -50,6 +52,7 @@ class Pool:
         # For each kind of work that has pinned, so many more tasks get carriers of their own.
         self.pinning_targets: dict[object, int] = {}
         self.quota = 0  # While no registry is this long, `max_threads` is far away.
+        self.frugal = False  # Memory has been seen to have a limit.
         self._turn = itertools.count()
         self._names = itertools.count()
         self._idle_since: dict[Carrier, float] = {}
@@ -60,7 +63,16 @@ class Pool:
                 self.open = self.regular = (*self.regular, self._add_carrier("carrier"))
         except BaseException:
             self.close()
+            if not self.carriers:
+                self._owner.forget(self)
             raise
+        self.heed_memory_limit()
+
+    def heed_memory_limit(self) -> None:
+        if self.frugal or memory.is_limited():
+            self.frugal, self.quota = True, 0
+            for carrier in self.carriers:
+                make_frugal(carrier)
 
     @property
     def closed(self) -> bool:
@@ -119,6 +131,10 @@ class Pool:
         if self.closed:
             raise RuntimeError("can't start new thread: its scheduler is closed")
         self._owner.check_room()
+        if self.frugal:
+            queued = sum(len(carrier.queues.unstarted) for carrier in self.carriers)
+            if not memory.has_room_for_threads(queued + 1):
+                raise RuntimeError("can't start new thread: the process is at its memory limit")
 
     def _reclaim(self, retired: Carrier) -> None:
         """Move tasks that reached a carrier just as it retired."""
@@ -155,7 +171,7 @@ class Pool:
             return None
         try:
             return self._add_carrier("spare")
-        except (OSError, RuntimeError) as error:
+        except (OSError, RuntimeError, MemoryError) as error:
             notices.once("spare", f"vthreads could not start a spare carrier: {error}")
             return None
 
@@ -163,8 +179,14 @@ class Pool:
         carrier = Carrier(self, f"{kind}-{next(self._names)}")
         if kind == "spare" and self.regular:
             carrier.registry = self.regular[0].registry
+        if self.frugal:
+            make_frugal(carrier)
         with self.mutex:
-            unpatched.start_thread(carrier.run, ())
+            try:
+                unpatched.start_thread(carrier.run, ())
+            except RuntimeError:
+                carrier.reactor.poller.close()
+                raise
             self.carriers += (carrier,)
         return carrier
 
@@ -226,6 +248,7 @@ class Pool:
 
     def rebalance(self) -> None:
         """Keep unstarted tasks away from pinned carriers, and wake idle ones to steal."""
+        self.heed_memory_limit()  # Another process may have set one.
         pinned = [carrier for carrier in self.carriers if carrier.pinned]
         if pinned or self.open != self.regular:
             self._replace_pinned()

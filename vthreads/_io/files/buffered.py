@@ -11,10 +11,11 @@ given some lines and never been contended, changes to a subclass that reads line
 safe while no thread is switched out inside it, and `may_park` changes it back before one can be.
 """
 
+import contextlib
 import sys
 import weakref
 from collections.abc import Callable
-from io import BufferedReader, FileIO
+from io import BufferedRandom, BufferedReader, BufferedWriter, FileIO
 from stat import S_ISREG
 from typing import Any, TypeVar
 
@@ -37,20 +38,37 @@ _unguarded: type = BufferedReader
 
 
 class Guard(ReentrantLock):
-    __slots__ = ("lines",)
+    __slots__ = ("lines", "stream")
 
     lines: int  # It counts the lines read, once there are any.
+    stream: "weakref.ref[object]"
 
     @atomic
     def _acquire_slowly(self, deadline: float | None) -> bool:
         holder = self._holder()
         if holder is not None and holder.state is TaskState.LEFT_BEHIND:
+            _renew(self.stream())
             self._at_fork_reinit()
         return super()._acquire_slowly(deadline)
 
 
+def _renew(stream: object) -> None:
+    """In a child: a thread that the fork left behind was inside `stream`, and may hold its C lock.
+
+    Initialising it again gives it a new lock and an empty buffer. The parent deals with the old
+    buffer's contents, which may be half written.
+    """
+    for kind in (BufferedWriter, BufferedReader, BufferedRandom):
+        if isinstance(stream, kind):
+            size = kind.__sizeof__(stream) - type(stream).__basicsize__
+            with contextlib.suppress(ValueError, OSError):  # It is closed or detached.
+                kind.__init__(stream, stream.raw, size)  # type: ignore[arg-type]
+
+
 def _new_guard(stream: object) -> Guard:
-    guard: Guard = stream.__dict__.setdefault(GUARD, Guard())
+    new = Guard()
+    new.stream = weakref.ref(stream)
+    guard: Guard = stream.__dict__.setdefault(GUARD, new)
     return guard
 
 

@@ -2,7 +2,8 @@
 
 A free one is taken in place. For a held one a compensating carrier queues in the kernel, which
 keeps fairness between processes and deadlock detection. Such a wait cannot be abandoned, so a
-thread that has a timeout or can be cancelled polls instead.
+thread that has a timeout or can be cancelled polls instead, as does one for which no OS thread can
+be started.
 """
 
 import errno
@@ -38,8 +39,15 @@ def _file_lock(without_waiting: Callable[[int], int | None]) -> Policy:
                         raise
                     return []
 
-            taken = poll_until(attempt, "a file lock") if host.task.has_alarms else attempt()
-            return taken[0] if taken else blocking_unbounded(original, *args)
+            def wait() -> object:
+                if current_host() is host and (host.is_carrier or host.task.has_alarms):
+                    return poll_until(attempt, "a file lock")[0]
+                return original(*args)
+
+            if taken := attempt():
+                return taken[0]
+            wait.__qualname__ = original.__name__  # A dump shows this.
+            return wait() if host.task.has_alarms else blocking_unbounded(wait)
 
         return call
 

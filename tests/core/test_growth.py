@@ -1,0 +1,144 @@
+"""What must not grow with the number of threads, or with how long a program has run."""
+
+import threading
+
+import pytest
+
+import vthreads
+from tests.support import program, results, until_parked
+from vthreads._config import FREE_THREADED
+from vthreads._core import runtime
+
+
+def test_active_count_lists_no_threads(alone, monkeypatch):
+    threads = [alone(vthreads.park) for _ in range(20)]
+    until_parked(*threads)
+    with monkeypatch.context() as patch:
+        patch.setattr(runtime, "tasks", None)
+        count = threading.active_count()
+    for thread in threads:
+        vthreads.unpark(thread)
+    results(threads)
+    assert count > 20
+
+
+def test_active_count_agrees_with_enumerate():
+    @program
+    def _():
+        import _thread
+        import threading
+
+        import vthreads
+
+        vthreads.patch_all()
+        stop = threading.Event()
+        _thread.start_new_thread(stop.wait, ())
+        vthreads.spawn(stop.wait)
+        threading.Thread(target=stop.wait).start()
+        counts = threading.active_count(), len(threading.enumerate())
+        stop.set()
+        assert counts == (3, 3), counts
+
+
+def test_garbage_whose_finalizers_log_does_not_pile_up():
+    @program
+    def _():
+        import logging
+        import os
+
+        import vthreads
+
+        vthreads.patch_all()
+        logging.basicConfig(filename=os.devnull, level=logging.INFO)
+        freed = []
+
+        class Request:
+            def __init__(self):
+                self.cycle = [self, *([] for _ in range(10))]
+
+            def __del__(self):
+                logging.info("closing")
+                freed.append(None)
+
+        def serve():
+            for made in range(8000):
+                Request()
+                sum(number for number in range(1000))
+                yield made - len(freed)
+
+        peak = vthreads.run(max, serve())
+        assert peak < 4000, peak
+
+
+@pytest.mark.skipif(FREE_THREADED, reason="that collector visits the whole heap")
+def test_a_collection_skips_a_multitude_of_parked_threads_and_still_frees_their_cycles():
+    @program
+    def _():
+        import gc
+        import threading
+        import time
+        import weakref
+
+        import vthreads
+        from vthreads._core.monitor import hiding
+
+        vthreads.patch_all()
+        hiding.MULTITUDE = 0
+        gc.disable()
+        stop = threading.Event()
+
+        def wait():
+            stop.wait(100)
+            return threading.current_thread()  # This makes a cycle.
+
+        gc.collect()
+        before = len(gc.get_objects())
+        threads = [vthreads.spawn(wait) for _ in range(2000)]
+        while vthreads.stats().runnable:
+            time.sleep(0.001)
+        gc.collect()
+        assert len(gc.get_objects()) - before < 1.5 * len(threads)
+        stop.set()
+        assert all(thread.result(20) is thread for thread in threads)
+        references = list(map(weakref.ref, threads))
+        del threads
+        gc.collect()
+        assert not any(reference() for reference in references)
+
+
+def test_a_child_can_use_a_stream_that_another_thread_was_writing_to():
+    @program
+    def _():
+        import io
+        import os
+        import signal
+        import threading
+
+        import vthreads
+
+        vthreads.patch_all()
+        parent, inside, go, written = os.getpid(), threading.Event(), threading.Event(), []
+
+        class Slow(io.RawIOBase):
+            def writable(self):
+                return True
+
+            def write(self, data):
+                if os.getpid() == parent:
+                    inside.set()
+                    go.wait()
+                written.append(bytes(data))
+                return len(data)
+
+        stream = io.BufferedWriter(Slow())
+        stream.write(b"parent")
+        writer = vthreads.spawn(stream.flush)
+        inside.wait()
+        if not (child := os.fork()):
+            signal.alarm(20)
+            stream.write(b"child")
+            stream.flush()
+            os._exit(written != [b"child"])
+        go.set()
+        writer.join()
+        assert os.waitpid(child, 0)[1] == 0 and written == [b"parent"]

@@ -1,0 +1,44 @@
+"""Hides a multitude of parked threads from the garbage collector.
+
+A live thread is reachable, and so is all that it refers to, so visiting it finds no garbage. Its
+objects are untracked once they have lived to see a collection. The two that can be part of a user's
+cycle, the task and its `Thread`, are tracked again when the thread ends.
+"""
+
+from vthreads._config import FREE_THREADED
+from vthreads._core.waiter import FileWaiter, Waiter
+from vthreads._cpython.sections import atomic
+from vthreads._cpython.tracking import is_tracked, track, untrack
+from vthreads._os.unpatched import gc
+
+MULTITUDE = 20_000  # Fewer threads than this add little to a collection.
+
+
+def _is_waiter(each: object) -> bool:
+    return type(each) is Waiter or type(each) is FileWaiter
+
+
+def hide_young_waits() -> None:
+    if FREE_THREADED:  # That collector walks the whole heap, whatever is tracked.
+        return
+    for each in gc.get_objects(0):
+        kind = type(each)
+        if kind is Waiter or kind is FileWaiter:  # Inlined, since all young objects come here.
+            _hide(each)
+        elif kind is tuple and len(each) == 2 and type(each[0]) is float and _is_waiter(each[1]):
+            untrack(each)  # It is a timer.
+
+
+@atomic
+def _hide(waiter: Waiter) -> None:
+    for task in getattr(waiter, "ticket", ())[:]:  # It may be half made.
+        thread = task.thread
+        if not task.virtual or task.waiter is not waiter or thread is None:
+            return
+        untrack(waiter, waiter.ticket)
+        if is_tracked(task):
+            untrack(task, thread, task.joiners)
+            if task.fn is None:  # It is ending, and its carrier may have looked already.
+                track(task, thread)
+            elif task.greenlet.parent is task.carrier.hub:
+                untrack(task.greenlet)

@@ -1,0 +1,37 @@
+"""What a carrier becomes once memory has a limit: one that makes room before every switch.
+
+It is a class of its own so that the usual carrier's switch stays as short as it is, and so that the
+fast paths, which know only that one, stand aside.
+"""
+
+from vthreads._core.scheduler.carrier import Carrier
+from vthreads._core.scheduler.compensation import BlockingCall
+from vthreads._core.scheduler.memory import Reserve
+from vthreads._core.task import Wait
+from vthreads._os import unpatched
+
+_PAUSE = 0.001
+
+
+class FrugalCarrier(Carrier):
+    __slots__ = ()
+
+    reserve: Reserve
+
+    def block(self, waiter: Wait | None, deadline: float | None) -> None:
+        try:
+            if self.reserve.make_room():
+                Carrier.block(self, waiter, deadline)
+            elif waiter is None or isinstance(waiter.on, BlockingCall):
+                unpatched.sleep(_PAUSE)  # Neither a yield nor a call in progress can fail.
+            else:
+                raise MemoryError("no memory is left to park this thread")
+        finally:
+            self.reserve.refill()
+
+
+def make_frugal(carrier: Carrier) -> None:
+    """From any thread."""
+    if type(carrier) is Carrier:
+        carrier.reserve = Reserve()
+        carrier.__class__ = FrugalCarrier
