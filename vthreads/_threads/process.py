@@ -52,6 +52,20 @@ class Objectless:
         self.alive.discard(id(self))
 
 
+_asking: set[int] = set()
+
+
+def _is_runtimes_own_now(ident: int) -> bool:
+    """Looking at frames calls audit hooks, which may themselves ask for the current thread."""
+    if ident in _asking:
+        return True
+    _asking.add(ident)
+    try:
+        return is_runtimes_own(ident, sys._getframe())
+    finally:
+        _asking.discard(ident)
+
+
 class _Active(dict[int, threading.Thread]):
     """`threading._active`, with the virtual threads looked up instead of stored."""
 
@@ -67,7 +81,7 @@ class _Active(dict[int, threading.Thread]):
                 return _STAND_IN
             if isinstance(task.thread, threading.Thread):
                 return task.thread
-        elif ident == get_ident() and is_runtimes_own(ident, sys._getframe()):
+        elif ident == get_ident() and _is_runtimes_own_now(ident):
             return _STAND_IN
         raise KeyError(ident)
 
