@@ -33,6 +33,7 @@ from vthreads._core.scheduler.run_queues import PREEMPTED, READY, UNSTARTED, Pre
 from vthreads._core.scheduler.timers import Timers
 from vthreads._core.task import ACTIVE, DONE, DOZING, GONE, HALTED, STARTED, Host, Task, Wait
 from vthreads._cpython import frames, sections
+from vthreads._cpython.fronts import DECLINED
 from vthreads._cpython.sections import INSIDE, atomic_step, call_out
 from vthreads._cpython.thread_state import MovableState
 from vthreads._cpython.tracking import is_tracked, track
@@ -43,6 +44,12 @@ from vthreads._os.unpatched import get_ident, get_native_id, monotonic, os
 _LIGHT_SLEEP = 0.005  # A carrier that is idle for longer dozes, and lets the monitor sleep too.
 _IDLE_WORKERS = 256
 _SHORTAGE_PAUSE = 0.001
+# Moving a task to another core costs more than running it, if it ends within this many seconds.
+BRIEF = 1e-5
+_PARKING, _MOST_LEEWAY = 1e-4, 1e-3  # See `Carrier._earn`.
+
+# This ends a brief task and mounts the next, as `_work` does. It gives that task, or `DECLINED`.
+chain_in_c: Callable[[greenlet], Task] | None = None
 
 _holds = frames.holds
 _calls_on_mount: dict[Task, list[Callable[[], object]]] = {}
@@ -75,6 +82,8 @@ class CarrierPool(Protocol):
 
     def steal(self, thief: "Carrier") -> bool: ...
 
+    def spread(self, carrier: "Carrier") -> None: ...
+
     def patience(self, carrier: "Carrier") -> float | None: ...
 
 
@@ -86,6 +95,8 @@ class Carrier(Host):
         "hub_due",
         "idle_task",
         "idle_workers",
+        "keeps_children",
+        "leeway",
         "mounted_at",
         "name",
         "native_id",
@@ -116,6 +127,8 @@ class Carrier(Host):
         self.idle_workers: list[greenlet] = []
         self.started = 0  # It counts the tasks that have mounted here and not ended.
         self.hub_due = 0.0
+        self.leeway = 0.0 if pool.settings.parallelism > 1 else _MOST_LEEWAY
+        self.keeps_children = False  # Its recent tasks were brief, so new ones are not spread.
         self.native_id = get_native_id()  # This becomes the carrier's own once it runs.
         # The monitor reads these, and owns `pinned`.
         self.mounted_at = self.answered_at = monotonic()
@@ -193,7 +206,8 @@ class Carrier(Host):
         worker = getcurrent()  # This reference also saves a parked task from `GreenletExit`.
         unstarted, hub, thread_state = self.queues.unstarted, self.hub, self.thread_state
         section, in_use = thread_state.section, thread_state.in_use
-        profiled, traced = in_use[:2]
+        profiled, traced, has_generator_hooks, has_dictionary, has_locals = in_use
+        has_peers = self.pool.settings.parallelism > 1
         while True:
             try:
                 task = unstarted.popleft()
@@ -204,35 +218,42 @@ class Carrier(Host):
                 task.carrier = self
                 task.state = STARTED
                 self.started += 1
-                now = self.mounted_at
                 if self.reserve is not None:
                     self.reserve.refill()
+                chain = chain_in_c if self.leeway >= _MOST_LEEWAY else None
+                if has_peers:
+                    self._earn(-_PARKING)
                 try:
                     section[0] = 0
-                    value = task.fn(*task.args)  # type: ignore[misc]
+                    while True:
+                        now = self.mounted_at
+                        value = task.fn(*task.args)  # type: ignore[misc]
+                        if value is not None:
+                            task.thread._vthreads_value = value  # type: ignore[union-attr]
+                            value = None
+                        if chain is None or (following := chain(worker)) is DECLINED:
+                            break
+                        task = following
                     if profiled or traced:
                         thread_state.suspend_hooks()
                     section[0] = INSIDE
-                    if value is not None:
-                        task.thread._vthreads_value = value  # type: ignore[union-attr]
-                        value = None
                 except BaseException as error:
                     if profiled or traced:
                         thread_state.suspend_hooks()
                     section[0] = INSIDE
                     _report(task, error)
-                if any(in_use):
+                if profiled or traced or has_generator_hooks or has_dictionary:
                     thread_state.clear_hooks()
                 # Finalizers run here and may block, so the task is still mounted and alive.
                 section[0] = 0
                 task.fn = task.target = worker.gr_context = None
                 task.args = ()
-                if any(in_use):
+                if has_dictionary or has_locals:
                     thread_state.clear_data()
                 if not is_tracked(task):  # It was hidden from the collector while it was parked.
                     track(task, task if task.thread is None else task.thread)
                 task.thread = None
-                if any(in_use):  # The result's finalizer has left some more.
+                if has_dictionary or has_locals:  # The result's finalizer has left some more.
                     thread_state.clear_data()
                 if self.state is GONE:
                     _end_forked_process(task)
@@ -249,6 +270,9 @@ class Carrier(Host):
                 if self.reserve is not None:
                     self.reserve.make_room()
                 has_parked = self.mounted_at is not now
+                if has_peers and not has_parked:
+                    # One long turn alone may be a collection, or the OS running something else.
+                    self._earn(_PARKING + BRIEF - min(monotonic() - now, _MOST_LEEWAY / 2))
                 now = self.mounted_at = monotonic()
                 if now >= self.hub_due:
                     pass
@@ -266,6 +290,18 @@ class Carrier(Host):
             hub.switch()
             if self.state is GONE:
                 return
+
+    def _earn(self, seconds: float) -> None:
+        """A task earns leeway by being briefer than `BRIEF`, and spends it by lasting or parking.
+
+        New tasks stay here from when the leeway is full until it has run out.
+        """
+        self.leeway = leeway = min(max(self.leeway + seconds, 0.0), _MOST_LEEWAY)
+        if leeway == _MOST_LEEWAY:
+            self.keeps_children = True
+        elif self.keeps_children and not leeway:
+            self.keeps_children = False
+            self.pool.spread(self)
 
     # These run on the hub.
 

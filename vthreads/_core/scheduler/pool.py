@@ -26,6 +26,7 @@ from vthreads._os import unpatched
 from vthreads._os.unpatched import monotonic
 
 _LONG_TURN = 0.001
+_LONG_SPAWNING = 0.01  # Brief tasks wait this long for their parent's turn to end, and are stolen.
 
 
 class PoolOwner(Protocol):
@@ -108,7 +109,9 @@ class Pool:
         if len(carriers) > 1:
             # A started task cannot move, so a burst is spread. A lone child stays by its parent.
             carrier = carriers[next(self._turn) % len(carriers)]
-            if host in carriers and len(host.registry) <= len(carrier.registry) + 1:
+            if host in carriers and (
+                host.keeps_children or len(host.registry) <= len(carrier.registry) + 1
+            ):
                 carrier = host
         registry = task.registry = carrier.registry
         if len(registry) >= self.quota:
@@ -221,14 +224,21 @@ class Pool:
         if len(carriers) == 1 or thief not in carriers:
             return False
         victim = max((c for c in carriers if c is not thief), key=lambda c: len(c.queues.unstarted))
-        keeps_up = victim.task is victim.idle_task or monotonic() - victim.mounted_at < _LONG_TURN
-        if keeps_up and thief.started > victim.started:
+        turn = 0 if victim.task is victim.idle_task else monotonic() - victim.mounted_at
+        if victim.keeps_children and turn < _LONG_SPAWNING:
+            return False
+        if turn < _LONG_TURN and thief.started > victim.started:
             return False  # A started task stays put, so the first to wake must not take all.
         loot = victim.queues.take_unstarted((len(victim.queues.unstarted) + 1) // 2)
         if loot:
             thief.queues.unstarted.extend(loot)
             self.count("steals", len(loot))
         return bool(loot)
+
+    def spread(self, carrier: Carrier) -> None:
+        """Share out the tasks that a carrier has kept for itself."""
+        for task in _drain(carrier):
+            self._hand(task, self._next_open())
 
     def patience(self, carrier: Carrier) -> float | None:
         """How much longer a carrier without tasks should wait for some; None is for ever."""
