@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -58,6 +59,45 @@ def _compute(size: int) -> int:
 @benchmark("Pure computation", ["vthreads", "threads"], Ahead("threads", 1 / 1.05))
 def computation(run: Run) -> Figures:
     return {"s": run.best(run.call, timed, _compute, run.size(2_000_000, 10_000), passes=12)}
+
+
+def _spin(steps: int) -> None:
+    total = 0
+    for number in range(steps):
+        total += number
+
+
+@benchmark(
+    "Overload: 500 clients, 1% of requests computing for 100 ms",
+    ["vthreads", "gevent"],
+    Ahead("gevent", 0.7),
+    Ahead("gevent", 2, "light p99, ms"),
+    rounds=3,
+)
+def overload(run: Run) -> Figures:
+    """A closed loop. Each request sleeps for 10 ms, and a light one then computes for 0.1 ms."""
+    steps = int(100_000 * 0.0001 / run.best(timed, _spin, 100_000, passes=20))
+    seconds, dice = run.size(8, 0.3), random.Random(0)
+    end = time.monotonic() + seconds
+    light: list[float] = []
+    heavy: list[float] = []
+
+    def client() -> None:
+        while (began := time.monotonic()) < end:
+            is_heavy = dice.random() < 0.01
+            time.sleep(0.01)
+            for _ in range(1000 if is_heavy else 1):
+                if is_heavy and time.monotonic() > end:
+                    return
+                _spin(steps)
+            (heavy if is_heavy else light).append(1000 * (time.monotonic() - began))
+
+    run.call(together, run, run.size(500, 5), client)
+    return {
+        "heavy requests/s": len(heavy) / seconds,
+        "light p99, ms": percentile(light, 0.99),
+        "light requests/s": len(light) / seconds,
+    }
 
 
 @benchmark(

@@ -1,7 +1,10 @@
 """Memory, and how costs change when counts grow tenfold. Times include garbage collection."""
 
 import asyncio
+import contextlib
 import gc
+import queue
+import socket
 import threading
 import time
 from collections.abc import Callable
@@ -117,3 +120,59 @@ def connections(run: Run) -> Figures:
     count = _count(run)
     echoes = run.size(180_000 // count, 3)
     return _with_pauses(lambda: echo_seconds(run, count, echoes), count * echoes)
+
+
+def _ways_to_wait(run: Run) -> dict[str, Callable[[], object]]:
+    """Waits that nothing but an interrupt or their timeout will end."""
+    lock, items, event = threading.Lock(), queue.SimpleQueue[None](), threading.Event()
+    lock.acquire()
+    parked = run.library.Thread.of_virtual().daemon(True).start(run.library.park)
+    ends = socket.socketpair()
+    return {
+        "lock": lambda: lock.acquire(timeout=3600),
+        "queue": lambda: items.get(timeout=3600),
+        "event": lambda: event.wait(3600),
+        "join": lambda: parked.join(3600),
+        "socket": lambda: ends[0].recv(1),
+    }
+
+
+_KINDS = ["lock", "queue", "event", "join", "socket"]
+
+
+@benchmark(
+    "Growth: waiters on one thing that give up, last first",
+    ["vthreads:100,000", "vthreads:10,000"],
+    *[Ahead("vthreads:10,000", 1 / 1.5, f"{kind}, µs each") for kind in _KINDS],
+    rounds=3,
+)
+def giving_up(run: Run) -> Figures:
+    """Processor time to start, park and leave, which takes the same path as a timeout does."""
+    vthreads, count = run.library, _count(run)
+
+    def seconds(wait: Callable[[], object]) -> float:
+        def give_up() -> None:
+            with contextlib.suppress(vthreads.Interrupted):
+                wait()
+
+        began = time.process_time()
+        threads = [vthreads.spawn(give_up) for _ in range(count)]
+        vthreads.run(int)
+        for thread in reversed(threads):
+            thread.interrupt()
+        for thread in threads:
+            thread.result()
+        return time.process_time() - began
+
+    ways = _ways_to_wait(run)
+    return {f"{kind}, µs each": run.call(seconds, ways[kind]) / count * 1e6 for kind in _KINDS}
+
+
+@benchmark("A full collection, a million parked", ["vthreads"], Below(0.3), rounds=1)
+def full_collection(run: Run) -> Figures:
+    vthreads = run.library
+    builder = vthreads.Thread.of_virtual().daemon(True)
+    threads = [builder.start(time.sleep, 3600) for _ in range(run.size(1_000_000, 1000))]
+    while threads[-1].state is vthreads.ThreadState.RUNNABLE:
+        time.sleep(0.05)
+    return {"s": timed(gc.collect)}

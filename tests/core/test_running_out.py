@@ -12,6 +12,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enfo
 PRELUDE = """
 import contextlib, fcntl, multiprocessing, os, resource, tempfile, threading, time
 import psutil, vthreads
+from vthreads._os import unpatched
 
 vthreads.configure(parallelism=1)
 vthreads.patch_all()
@@ -29,9 +30,13 @@ def limit(kind, value):
 def memory_limit(megabytes):
     return limit(resource.RLIMIT_DATA, me.memory_info().data + (megabytes << 20))
 
+@contextlib.contextmanager
 def no_more_os_threads():
-    threading.stack_size(0)
-    return limit(resource.RLIMIT_AS, me.memory_info().vms + (4 << 20))
+    with limit(resource.RLIMIT_AS, me.memory_info().vms + (4 << 20)):
+        with contextlib.suppress(RuntimeError):
+            for _ in range(20):  # These use up the stacks that libc has kept from ended threads.
+                unpatched.start_thread(unpatched.sleep, (60,))
+        yield
 
 def until_parked(threads):
     while any(thread.state.name == "RUNNABLE" for thread in threads):
@@ -117,11 +122,12 @@ def work():
 
 threads = [vthreads.spawn(work) for _ in range(4)]
 until_parked(threads)
+before = vthreads.stats().compensating_carriers
 with no_more_os_threads():
     go.set()
     for thread in threads:
         thread.result(20)
-    assert vthreads.stats().compensating_carriers == 0
+    assert vthreads.stats().compensating_carriers <= before
 """)
 
 

@@ -13,9 +13,9 @@ _track = capi.function("PyObject_GC_Track", None, ctypes.py_object)
 _untrack = capi.function("PyObject_GC_UnTrack", None, ctypes.py_object)
 
 
-def untrack(*objects: object) -> None:
+def untrack(*containers: object) -> None:
     """What an untracked object refers to counts as reachable."""
-    list(map(_untrack, _boxed(filter(is_tracked, objects))))
+    list(map(_untrack, _boxed(containers)))
 
 
 def track(*containers: object) -> None:

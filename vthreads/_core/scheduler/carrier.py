@@ -89,6 +89,7 @@ class CarrierPool(Protocol):
 
 class Carrier(Host):
     __slots__ = (
+        "_bound_work",
         "answered_at",
         "delays",
         "hub",
@@ -124,6 +125,7 @@ class Carrier(Host):
         self.timers = Timers()
         self.delays = Delays()
         self.reserve: memory.Reserve | None = None  # It is there once memory has a limit.
+        self._bound_work = self._work  # Each greenlet would otherwise keep a method object.
         self.idle_workers: list[greenlet] = []
         self.started = 0  # It counts the tasks that have mounted here and not ended.
         self.hub_due = 0.0
@@ -231,7 +233,9 @@ class Carrier(Host):
                         if value is not None:
                             task.thread._vthreads_value = value  # type: ignore[union-attr]
                             value = None
-                        if chain is None or (following := chain(worker)) is DECLINED:
+                        if chain is None or self.mounted_at is not now:
+                            break
+                        if (following := chain(worker)) is DECLINED:
                             break
                         task = following
                     if profiled or traced:
@@ -347,7 +351,7 @@ class Carrier(Host):
         if self.idle_workers:
             self.idle_workers.pop().switch()
         elif self.reserve is None or memory.has_room_for_threads(0):
-            greenlet(self._work).switch()
+            greenlet(self._bound_work).switch()
         elif not (self.ready or self.queues.preempted):
             unpatched.sleep(_SHORTAGE_PAUSE)  # The new tasks stay queued until memory is back.
 
