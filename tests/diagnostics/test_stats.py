@@ -1,4 +1,5 @@
 import dataclasses
+import time
 
 import pytest
 
@@ -62,3 +63,21 @@ def test_stats_count_states_and_events():
         assert vthreads.stats().compensations == before + 1, "a closed scheduler's totals are kept"
 
     program(check, VTHREADS_PARALLELISM=1, VTHREADS_NATIVE=0)  # A gated call would not pin.
+
+
+def test_the_scheduling_delay_shows_a_thread_that_was_kept_waiting(alone):
+    def hog():
+        with vthreads.no_preemption():
+            end = time.monotonic() + 0.1
+            while time.monotonic() < end:
+                pass
+
+    def parent():
+        vthreads.spawn(hog)
+        time.sleep(0.01)
+        time.sleep(0.001)
+        return vthreads.stats()
+
+    stats = alone(parent).result(20)
+    assert 0 <= stats.scheduling_delay <= stats.max_scheduling_delay
+    assert stats.max_scheduling_delay >= 0.05

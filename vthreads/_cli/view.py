@@ -111,11 +111,17 @@ class View:
             "Process",
             f"CPU {self._rate(latest.cpu - self._earlier.cpu, '.0%')}",
             f"memory {latest.memory / 2**20:,.0f} MiB",
-            counted(stats["platform_threads"], "platform thread"),
+            counted(int(stats["platform_threads"]), "platform thread"),
             f"{stats['compensating_carriers']:,} compensating",
         )
         states = ", ".join(f"{stats[s]:,} {s.removesuffix('_waiting')}" for s in _STATES)
         yield _labelled("Threads", f"{stats['threads']:,}: {states}")
+        if "scheduling_delay" in stats:  # The process may run an older release.
+            yield _labelled(
+                "Delay",
+                f"{1000 * stats['scheduling_delay']:,.1f} ms from runnable to running",
+                f"{1000 * stats['max_scheduling_delay']:,.1f} ms at worst",
+            )
         yield _labelled(
             "Rates/s", *(f"{self._rate(stats[n] - before[n], ',.0f')} {n}" for n in _RATES)
         )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from vthreads._core import runtime, shadows
 from vthreads._cpython import threads
 from vthreads._cpython.threads import stdlib
+from vthreads._os.unpatched import monotonic
 from vthreads._threads.thread import ThreadState, state_of
 
 
@@ -23,6 +24,8 @@ class Stats:
     carriers: int  # spares included
     pinned_carriers: int
     compensating_carriers: int
+    scheduling_delay: float  # seconds from runnable to running: the median of the last 5 s' samples
+    max_scheduling_delay: float  # the longest of them
     started: int
     steals: int
     preemptions: int
@@ -51,6 +54,8 @@ def stats_with(count: Callable[[ThreadState], int]) -> Stats:
     totals, pools, carriers = runtime.past_counts.copy(), runtime.pools, runtime.carriers()
     for pool in pools:
         totals.update(dict(pool.counts))
+    now = monotonic()
+    delays = sorted(each for carrier in carriers for each in carrier.delays.recent(now)) or [0.0]
     return Stats(
         sum(states),
         *states,  # type: ignore[misc]
@@ -58,6 +63,8 @@ def stats_with(count: Callable[[ThreadState], int]) -> Stats:
         carriers=len(carriers),
         pinned_carriers=sum(carrier.pinned for carrier in carriers),
         compensating_carriers=sum(pool.compensators.threads for pool in pools),
+        scheduling_delay=delays[len(delays) // 2],
+        max_scheduling_delay=delays[-1],
         started=runtime.idents.given,
         steals=totals["steals"],
         preemptions=totals["preemptions"],

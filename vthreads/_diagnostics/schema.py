@@ -46,7 +46,7 @@ class Overview(TypedDict):
     version: int
     pid: int
     time: float
-    stats: dict[str, int]
+    stats: dict[str, float]
     carriers: list[CarrierRow]
     pins: list[PinRow]
     c_calls: NotRequired[list[CallRow]]  # A process with an older vthreads has none.

@@ -101,8 +101,8 @@ class _Page:
         platform = sum(not record.virtual for record in self._records.values())
         return [
             f"Process {overview['pid']} at {when}",
-            counted(stats["threads"], "virtual thread") + (states and f" ({states})"),
-            f"{counted(platform, 'platform thread')}, {counted(stats['carriers'], 'carrier')}"
+            counted(int(stats["threads"]), "virtual thread") + (states and f" ({states})"),
+            f"{counted(platform, 'platform thread')}, {counted(int(stats['carriers']), 'carrier')}"
             + (carriers and f" ({carriers})"),
         ]
 
