@@ -4,6 +4,7 @@ import _queue
 import ctypes
 import os
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -55,6 +56,21 @@ def test_an_imported_capsule_counts_only_if_its_library_keeps_state(extension, m
 
     assert importer("user", "provider.api").reason.startswith("imports a capsule of provider.so")
     assert importer("dates", "datetime.datetime_CAPI").kind is Kind.STATELESS
+
+
+def test_an_extension_whose_module_has_its_own_class_is_found_without_asking_it(
+    extension, monkeypatch
+):
+    class Guarded(types.ModuleType):
+        def __getattribute__(self, name):
+            raise AssertionError(name)
+
+    module = extension("guarded")
+    path, module.__class__ = module.__file__, Guarded
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "guarded", module)
+        found = loaded.extension_modules()
+    assert found["guarded"] == path
 
 
 def test_a_library_replaced_on_disk_is_assumed_to_keep_state(library):

@@ -29,6 +29,7 @@ _EXTENSION_SUFFIXES = tuple(importlib.machinery.EXTENSION_SUFFIXES)
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _RTLD_DI_LINKMAP = 2
 
+_namespace_of = vars(ModuleType)["__dict__"].__get__
 _linker = ctypes.PyDLL(None)
 _dlopen = _linker.dlopen
 _dlopen.restype = ctypes.c_void_p
@@ -166,9 +167,9 @@ def holding_interpreter() -> Library | None:
 def extension_modules() -> dict[str, str]:
     """The path of each imported extension module, by name. No code of any module is run."""
     paths = {
-        name: vars(module).get("__file__")
+        name: _namespace_of(module).get("__file__")
         for name, module in sys.modules.copy().items()
-        if type(module) is ModuleType
+        if issubclass(type(module), ModuleType)  # APSW's, for one, is of a subclass.
     }
     return {
         name: path
