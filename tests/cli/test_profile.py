@@ -35,7 +35,7 @@ SHOP = """
 
     orders, till, (ours, theirs) = queue.Queue(), threading.Lock(), socket.socketpair()
     till.acquire()
-    for work in [take_orders, take_orders, pay, listen] * 250:
+    for work in [take_orders] * 500 + [pay] * 250 + [listen] * 250:
         threading.Thread(target=work, daemon=True).start()
     while vthreads.stats().runnable:
         time.sleep(0.01)
@@ -90,7 +90,7 @@ def test_wall_time_is_shared_out_by_place_and_wait(shop, tmp_path):
     assert found.total() / main_thread == pytest.approx(1001, rel=0.01)
     shares = {("take_orders", "condition"): 0.5, ("pay", "lock"): 0.25, ("listen", "socket"): 0.25}
     for place, share in shares.items():
-        assert found[place] / found.total() == pytest.approx(share, abs=0.12)
+        assert found[place] / found.total() == pytest.approx(share, abs=0.05)
     busiest = done.stdout.partition("WHERE\n")[2].splitlines()[0]
     assert busiest.split()[2:] == ["condition", "take_orders", "(app.py:5)"]
 
@@ -182,14 +182,16 @@ def test_a_whole_run_is_profiled_despite_a_fork_a_new_folder_and_odd_names(tmp_p
         import os, sys, time, vthreads
 
         def nap():
-            time.sleep(0.2)
+            time.sleep(600)
 
         nap.__code__ = nap.__code__.replace(co_qualname="nap;\n\x1b[2J")
         os.chdir("/")
         if not os.fork():
             sys.exit(sys.getswitchinterval() != 0.005)
         assert os.wait()[1] == 0
-        vthreads.run(nap)
+        napper = vthreads.Thread.of_virtual().daemon().start(nap)
+        while napper.state is vthreads.ThreadState.RUNNABLE:
+            time.sleep(0.01)
         sys.exit(3)
     """
     done = run_profiled(tmp_path, source)

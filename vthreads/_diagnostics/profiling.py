@@ -23,8 +23,9 @@ BATCH_TIME = 0.1
 BUSY = b"busy\n"  # A client gets this line in place of batches if a profile is in progress.
 
 _SHORTEST_PAUSE = 0.01
-_SHARE = 0.02  # Sampling gets at most this share of the time.
+_SHARE = 0.015  # Sampling gets at most this share of the time.
 _HAND_OVER = 0.0001  # This is about what the program loses in giving up the GIL and retaking it.
+_LONGEST_QUEUE = 0.005  # After so long, the program has taken the GIL back.
 _SHORT_SWITCH_INTERVAL = 0.0001
 _STALL = 10.0  # A client that reads nothing for so long is dropped.
 _STOP_TIME = 5.0
@@ -93,11 +94,13 @@ class _Session:
             with collection_paused():
                 self._sampler.take(now - sampled)
             sampled, samples = now, samples + 1
+            # On a busy machine the program also waits while this thread queues for a core.
+            queued = min(monotonic() - now - (time.thread_time() - began), _LONGEST_QUEUE)
             if stopping or now - flushed >= BATCH_TIME:
                 self.sink.add(self._batch(samples, now - flushed))
                 flushed, samples = now, 0
                 stopping = stopping or not self.sink.is_open()
-            cost += (time.thread_time() - began + _HAND_OVER - cost) / 4
+            cost += (time.thread_time() - began + queued + _HAND_OVER - cost) / 4
 
     def _pause(self, seconds: float) -> bool:
         """Return whether to stop.
