@@ -200,6 +200,8 @@ class BaseLock(metaclass=_AlsoNative):
             waiter = kind(host, self)
             waiter.since = began
             enqueue(waiter)
+            if (holder := self._holder()) is not None:
+                holder.hurry()
             woken = None
             try:
                 # Withdraw before taking the lock, or its next release could be spent on us.
