@@ -77,7 +77,7 @@ async def _echo_streams(connections: int, count: int) -> float:
 
 
 def _echo(run: Run, timeout: float | None) -> Figures:
-    count = run.size(100, 5)
+    count = run.size(50, 5)
     if run.peer == "java":
         seconds = java.measure("echo", 100, count)
     elif run.is_async:
@@ -128,7 +128,7 @@ class _Server(ThreadingHTTPServer):
 def _under_wrk(run: Run, *options: str) -> Figures:
     server = _Server(("127.0.0.1", 0), _Hello)
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    connections, seconds = run.size((1000, 5), (10, 1))
+    connections, seconds = run.size((1000, 3), (10, 1))
     command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "30s", "--latency"]
     url = f"http://127.0.0.1:{server.server_port}/"
     with subprocess.Popen([*command, *options, url], stdout=subprocess.PIPE, text=True) as wrk:

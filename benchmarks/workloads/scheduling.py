@@ -74,7 +74,7 @@ async def _one_async() -> int:
 
 
 def _batches(run: Run) -> tuple[int, int]:
-    return run.size((1000, 1 if run.peer == "threads" else 20), (100, 1))
+    return run.size((1000, 1 if run.peer == "threads" else 5), (100, 1))
 
 
 @benchmark("Spawn + join", EVERYONE, *ahead_of(gevent=8, uvloop=1.1, filament=6), PURE_LEADS)
@@ -162,7 +162,7 @@ def cores_spawn(run: Run) -> Figures:
     "sleep(0) among 100 threads", EVERYONE, *ahead_of(gevent=3, uvloop=1, filament=1.1), PURE_LEADS
 )
 def switch(run: Run) -> Figures:
-    count = run.size(100 if run.peer == "threads" else 1000, 10)
+    count = run.size(100 if run.peer == "threads" else 300, 10)
 
     def loop() -> None:
         for _ in range(count):
@@ -187,7 +187,7 @@ def switch(run: Run) -> Figures:
     "Uncontended `with lock`", EVERYONE, *ahead_of(gevent=3, uvloop=2, filament=0.7), PURE_LEADS
 )
 def lock(run: Run) -> Figures:
-    count = run.size(300_000, 1000)
+    count = run.size(100_000, 1000)
 
     def body() -> None:
         mutex = threading.Lock()
@@ -206,7 +206,7 @@ def lock(run: Run) -> Figures:
 
 @benchmark("queue.Queue round trip", EVERYONE, *ahead_of(gevent=2.5, uvloop=2, filament=0.9))
 def queue_round_trip(run: Run) -> Figures:
-    count = run.size(3000 if run.peer == "threads" else 20_000, 100)
+    count = run.size(1000 if run.peer == "threads" else 6000, 100)
 
     def body() -> None:
         there, back = queue.Queue(), queue.Queue()

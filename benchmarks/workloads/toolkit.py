@@ -27,7 +27,7 @@ async def _one_async() -> int:
     Ahead("asyncio", 1.5),
 )
 def scope(run: Run) -> Figures:
-    size, batches = run.size((1000, 20), (100, 1))
+    size, batches = run.size((1000, 5), (100, 1))
 
     def body() -> None:
         for _ in range(batches):
@@ -46,7 +46,7 @@ def scope(run: Run) -> Figures:
 
 @benchmark("Channel round trip", ["vthreads", "gevent"], Ahead("gevent", 1.5))
 def channel(run: Run) -> Figures:
-    count = run.size(20_000, 100)
+    count = run.size(6000, 100)
 
     def ends() -> tuple[Any, Any]:
         if run.peer == "gevent":
