@@ -8,7 +8,7 @@ from vthreads._core.runtime import next_ident
 from vthreads._core.scheduler import carrier
 from vthreads._core.scheduler.reactor import Reactor
 from vthreads._core.scheduler.run_queues import RunQueues
-from vthreads._core.task import GONE, QUEUED, STARTED, Host, Task
+from vthreads._core.task import DONE, GONE, QUEUED, STARTED, Host, Task
 from vthreads._core.waiter import Waiter
 from vthreads._cpython import frames, fronts, thread_state
 from vthreads._cpython.sections import call_out
@@ -28,6 +28,8 @@ def start(compiled: ModuleType, objects: dict[str, object]) -> None:
         "RunQueues": RunQueues,
         "Task": Task,
         "Waiter": Waiter,
+        "BRIEF": carrier.BRIEF,
+        "DONE": DONE,
         "GONE": GONE,
         "MARK": thread_state._MARK,
         "QUEUED": QUEUED,
@@ -40,6 +42,7 @@ def start(compiled: ModuleType, objects: dict[str, object]) -> None:
         "hosts": hosts,
         "make_calls_on_mount": _make_calls_on_mount,
         "next_ident": next_ident,
+        "nothing": (),
         "unfinished": fronts.UNFINISHED,
         "wait": fronts.copy_of(Waiter.wait),
     }
@@ -47,3 +50,4 @@ def start(compiled: ModuleType, objects: dict[str, object]) -> None:
     fronts.put_in_front(carrier.Carrier.block, compiled.path("block"))
     fronts.put_in_front(Waiter.wait, compiled.path("wait"))
     fronts.put_in_front(join, compiled.path("join"))
+    carrier.chain_in_c = compiled.path("chain")

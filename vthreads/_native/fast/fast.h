@@ -22,7 +22,7 @@
     X(Host, ready) X(Host, sleeping) X(Host, state) X(Host, task) \
     X(Carrier, hub) X(Carrier, hub_due) X(Carrier, idle_task) X(Carrier, idle_workers) \
     X(Carrier, mounted_at) X(Carrier, pool) X(Carrier, queues) X(Carrier, reactor) \
-    X(Carrier, registry) X(Carrier, timers) X(Reactor, sent_on) \
+    X(Carrier, registry) X(Carrier, timers) X(Carrier, keeps_children) X(Reactor, sent_on) \
     X(RunQueues, preempted) X(RunQueues, unstarted) X(RunQueues, yielded) \
     X(Waiter, deadline) X(Waiter, host) X(Waiter, on) X(Waiter, ticket) X(Waiter, value) \
     X(BaseLock, _state) X(BaseLock, _waiters) X(ReentrantLock, _depth) X(Guard, lines) \
@@ -37,7 +37,7 @@
     X(hosts) X(holds) X(calls_on_mount) X(make_calls_on_mount) X(wait) X(discard_waiter) \
     X(blank_task) X(next_ident) X(threading) X(run_thread) X(run_with) X(take_early_interrupt) \
     X(queue_put) X(queue_get) X(queue_size) X(withdraw) X(fileno) X(timeout_in_c) X(send_rest) \
-    X(always_inherited) X(MARK)
+    X(always_inherited) X(MARK) X(BRIEF) X(DONE) X(nothing)
 
 /* The names of other attributes. */
 #define NAMES(X) \
@@ -45,11 +45,12 @@
     X(_profile_hook) X(_put) X(_qsize) X(_started) X(_target) X(_trace_hook) X(_vthreads_guard) \
     X(_vthreads_interrupted) X(_vthreads_task) X(_waiters) X(_wake_next) X(add) X(block) \
     X(is_shutdown) X(item) X(maxsize) X(not_empty) X(not_full) X(open) X(pinning_targets) X(queue) \
-    X(quota) X(release) X(sleep) X(unfinished_tasks) X(wake)
+    X(quota) X(release) X(gr_context) X(wake_joiners) \
+    X(sleep) X(unfinished_tasks) X(wake)
 
 /* Each fast path, with its number of arguments. */
 #define PATHS(X) \
-    X(block, 3) X(yield_now, 0) X(sleep, 1) X(wait, 2) X(join, 3) \
+    X(block, 3) X(yield_now, 0) X(sleep, 1) X(wait, 2) X(join, 3) X(chain, 1) \
     X(acquire, 3) X(enter, 1) X(release, 4) X(queue_put, 4) X(queue_get, 3) \
     X(channel_send, 3) X(channel_receive, 2) X(spawn, 3) X(start_virtual, 3) \
     X(recv, 3) X(recv_into, 4) X(send, 3) X(sendall, 3)

@@ -34,8 +34,9 @@ static bool stays_here(PyObject *carrier) {
     Owned pinning = quota ? PyObject_GetAttr(pool, name.pinning_targets) : NULL;
     if (!pinning)
         PyErr_Clear();
-    return pinning && !PyDict_GET_SIZE(pinning) && PyTuple_GET_SIZE(open) == 1 &&
-           PyTuple_GET_ITEM(open, 0) == carrier && PEEK(carrier, Host_sleeping) == Py_False &&
+    return pinning && !PyDict_GET_SIZE(pinning) && PySequence_Contains(open, carrier) > 0 &&
+           (PyTuple_GET_SIZE(open) == 1 || PEEK(carrier, Carrier_keeps_children) == Py_True) &&
+           PEEK(carrier, Host_sleeping) == Py_False &&
            PyDict_GET_SIZE(PEEK(carrier, Carrier_registry)) < PyLong_AsSsize_t(quota);
 }
 
@@ -72,8 +73,7 @@ PyObject *fast_spawn(const Caller *caller, PyObject *const *args) {
         if (!context || !(call = PyTuple_Pack(4, context, fn, args[1], Py_None)))
             return NULL;
     }
-    Owned nothing = PyTuple_New(0);
-    Owned thread = PyBaseObject_Type.tp_new((PyTypeObject *)the.Thread, nothing, NULL);
+    Owned thread = PyBaseObject_Type.tp_new((PyTypeObject *)the.Thread, the.nothing, NULL);
     PyObject *daemon = PEEK(caller->task, Task_daemon);
     Owned task = thread
                      ? new_task(thread, call ? the.run_with : fn, call ? call : args[1], fn, daemon)
