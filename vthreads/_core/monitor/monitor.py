@@ -34,6 +34,8 @@ def _due(carrier: Carrier, progress: float, now: float) -> float:
     time_slice = carrier.pool.settings.time_slice
     if carrier.pool.state is PoolState.EXITING:
         return progress
+    if collector.behind:  # The carrier can pause only between two turns.
+        return progress + time_slice
     if not time_slice and carrier.queues.unstarted:
         return progress + _TICK
     timer_is_due = any(deadline <= now for deadline, _ in carrier.timers.heap[:1])
@@ -74,13 +76,14 @@ class Monitor:
         pause = 0.0
         while True:
             now = monotonic()
-            pause = min(_TICK, self._look_for_stalls(stopwatch.lap(now, pause)))
+            pause = min(
+                _TICK, self._look_for_stalls(stopwatch.lap(now, pause)), collector.tick(now)
+            )
             for pool in self._pools():
                 for carrier in pool.carriers:
                     if carrier.tripwire is not None:
                         pause = min(pause, self._look_at(carrier, carrier.tripwire, now))
                 pool.rebalance()
-            collector.tick(now)
             asleep = standby.fall_asleep(self._all_dozing)
             pause = 0 if asleep else max(pause, _SHORTEST_TICK)
             standby.signal.wait(pause or None)
