@@ -5,6 +5,9 @@ objects are untracked once they have lived to see a collection. The two that can
 cycle, the task and its `Thread`, are tracked again when the thread ends.
 """
 
+from threading import Thread
+from types import FunctionType
+
 from vthreads._config import FREE_THREADED
 from vthreads._core.waiter import FileWaiter, Waiter
 from vthreads._cpython.sections import atomic
@@ -32,13 +35,20 @@ def hide_young_waits() -> None:
 @atomic
 def _hide(waiter: Waiter) -> None:
     for task in getattr(waiter, "ticket", ())[:]:  # It may be half made.
-        thread = task.thread
-        if not task.virtual or task.waiter is not waiter or thread is None:
+        thread, carrier, args = task.thread, task.carrier, task.args
+        if thread is None or carrier is None or task.waiter is not waiter:
+            return
+        if not task.virtual or not hasattr(task, "greenlet"):  # It has yet to unmount.
             return
         untrack(waiter, waiter.ticket)
-        if is_tracked(task):
-            untrack(task, thread, task.joiners)
-            if task.fn is None:  # It is ending, and its carrier may have looked already.
-                track(task, thread)
-            elif task.greenlet.parent is task.carrier.hub:
-                untrack(task.greenlet)
+        if not is_tracked(task):
+            return
+        untrack(task, thread, task.joiners)
+        if task.fn is None:  # It is ending, and its carrier may have looked already.
+            track(task, thread)
+            return
+        if (mounted_on := task.greenlet).parent is carrier.hub:  # A user's own is left alone.
+            untrack(mounted_on)
+        # A `Thread`'s tuple is the runtime's own, and a Python function does not keep it.
+        if is_tracked(args) and type(task.fn) is FunctionType and issubclass(type(thread), Thread):
+            untrack(args)
