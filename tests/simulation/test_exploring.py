@@ -4,6 +4,7 @@ import importlib
 import queue
 import sys
 import threading
+import urllib.parse
 
 import pytest
 
@@ -137,6 +138,17 @@ def test_an_import_in_the_first_run_does_not_shift_the_schedule(tmp_path, monkey
     del sys.modules["imported_late"]
     replays(Importing, found, 1)
     del sys.modules["imported_late"]
+
+
+def test_a_librarys_cache_does_not_shift_the_schedule():
+    class Parsing(LostUpdate):
+        def add(self):
+            urllib.parse.urlsplit("scheme://host/path")  # Only a miss makes a named tuple.
+            super().add()
+
+    found = find(Parsing.main)
+    urllib.parse.urlsplit.cache_clear()
+    replays(Parsing, found, 1)
 
 
 def test_the_programs_own_trace_function_still_sees_every_line():

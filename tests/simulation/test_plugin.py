@@ -148,13 +148,13 @@ def test_a_timeout_stops_a_test_and_the_session_goes_on(session, flag):
     source = """
         import time, pytest
 
-        @pytest.mark.timeout(0.5)
+        @pytest.mark.timeout(0.5, func_only=True)
         @pytest.mark.simulated
         def test_spinning():
             while True:
                 pass
 
-        @pytest.mark.timeout(0.5)
+        @pytest.mark.timeout(0.5, func_only=True)
         def test_sleeping():
             time.sleep(600)
 

@@ -1,7 +1,7 @@
 """Switch points: before each line of users' code, and before each synchronisation in any code.
 
-Users' code is all but the stdlib, installed packages and vthreads. An import has no switch points,
-since it happens only in the first run of a process, and a seed must fit every run.
+An import has no switch points, since it happens only in the first run of a process, and a seed must
+fit every run.
 
 From Python 3.12 the lines come from `sys.monitoring`, which leaves `sys.settrace` to debuggers and
 coverage. On 3.11 they come from a trace function, which passes each event on to the program's own.
@@ -10,23 +10,21 @@ coverage. On 3.11 they come from a trace function, which passes each event on to
 import _queue
 import functools
 import importlib
-import os
 import queue
 import sys
 import threading
 from types import CodeType, FrameType
 
 from vthreads._concurrent import Channel, CountDownLatch
-from vthreads._config import PACKAGE
 from vthreads._core import atomic_step
+from vthreads._cpython import thread_state
 from vthreads._cpython.detours import Detours, Function
 from vthreads._cpython.patching import original
 from vthreads._os import unpatched
 from vthreads._simulation.run import Run, current_run
+from vthreads._simulation.users_code import is_users
 from vthreads._sync.lock import Lock, RLock
 
-_NOT_USERS = (PACKAGE, os.path.dirname(os.__file__) + os.sep, "<frozen ")
-_INSTALLED = {"site-packages", "dist-packages"}
 _IMPORTS_IN_PROGRESS = importlib._bootstrap._module_locks  # type: ignore[attr-defined]
 _LOCKING = "acquire __enter__"
 _SYNCHRONISATION: dict[type, str] = {
@@ -42,11 +40,6 @@ _SYNCHRONISATION: dict[type, str] = {
     Channel: "send receive close",
     CountDownLatch: "count_down",
 }
-
-
-@functools.cache
-def is_users(file: str) -> bool:
-    return not file.startswith(_NOT_USERS) and _INSTALLED.isdisjoint(file.split(os.sep))
 
 
 def _exploring_run(frame: FrameType | None) -> Run | None:
@@ -76,7 +69,7 @@ def _with_point(method: Function) -> Function:
 
 def _innermost_of_users(caller: FrameType) -> FrameType:
     frame: FrameType | None = caller
-    while frame is not None and not is_users(frame.f_code.co_filename):
+    while frame is not None and not is_users(frame):
         frame = frame.f_back
     return frame or caller
 
@@ -93,9 +86,9 @@ if sys.version_info >= (3, 12):
     _TOOLS = (3, 5, 2, 0, 1)  # Preemption takes 4, and the last three are meant for others.
 
     def _on_line(code: CodeType, line: int) -> object:
-        if not is_users(code.co_filename):
-            return _monitoring.DISABLE
         frame = sys._getframe(1)
+        if not is_users(frame):
+            return _monitoring.DISABLE
         if (run := _exploring_run(frame)) is not None:
             run.at_line(frame, code, line)
         return None
@@ -109,10 +102,10 @@ if sys.version_info >= (3, 12):
         return lines.pop() if target <= source and len(lines) == 1 else None
 
     def _on_jump(code: CodeType, source: int, target: int) -> object:
-        line = _line_of_loop(code, source, target) if is_users(code.co_filename) else None
+        frame = sys._getframe(1)
+        line = _line_of_loop(code, source, target) if is_users(frame) else None
         if line is None:
             return _monitoring.DISABLE
-        frame = sys._getframe(1)
         if (run := _exploring_run(frame)) is not None:
             run.at_line(frame, code, line)
         return None
@@ -139,7 +132,7 @@ if sys.version_info >= (3, 12):
         """Each thread of an exploring run calls this first."""
 
 else:
-    _settrace, _gettrace = original(sys.settrace), original(sys.gettrace)
+    _settrace, _gettrace = original(thread_state.set_trace), original(sys.gettrace)
 
     class _Tracer:
         """One thread's trace function."""
@@ -149,7 +142,7 @@ else:
 
         def __call__(self, frame: FrameType, event: str, argument: object) -> Function | None:
             local = None if self.theirs is None else self._pass_on(self.theirs, frame, event, None)
-            has_points = is_users(frame.f_code.co_filename)
+            has_points = is_users(frame)
             if local is None:
                 return _on_event if has_points else None
 
@@ -179,7 +172,8 @@ else:
 
     def _set_theirs(settrace: Function) -> Function:
         def set_hook(hook: Function | None, /) -> None:
-            if isinstance(tracer := _gettrace(), _Tracer):
+            run, tracer = current_run(), _gettrace()
+            if isinstance(tracer, _Tracer) and run is not None and run.carrier.runs_plain_code():
                 tracer.theirs = hook
             else:
                 settrace(hook)
@@ -191,6 +185,7 @@ else:
 
     _tracing = Detours()
     _tracing.add(sys, "settrace", _set_theirs)
+    _tracing.add(thread_state, "set_trace", _set_theirs)  # It installs `threading`'s hook.
     _tracing.add(sys, "gettrace", _get_theirs)
     _watch_lines, _ignore_lines = _tracing.switch_on, _tracing.switch_off
 

@@ -16,6 +16,7 @@ from vthreads._diagnostics.stacks import Stack, StackTable
 from vthreads._diagnostics.text import counted, printable
 from vthreads._diagnostics.waits import wait_of
 from vthreads._simulation.schedule import SimulatedThread
+from vthreads._simulation.users_code import is_users_file
 
 _MOST_THREADS, _MOST_FRAMES, _MOST_TURNS = 20, 12, 40
 _FIRST_LINES, _LAST_LINES = 3, 6  # A longer turn is shown without its middle.
@@ -82,7 +83,8 @@ def stuck_threads(headline: str, sightings: Sequence[Sighting]) -> str:
     lines = [printable(part) for part in headline.splitlines()]
     for thread, doing, stack in sightings[:_MOST_THREADS]:
         lines += ["", f"{label(thread)} {doing}"]
-        for file, line, function in stack[-_MOST_FRAMES:]:
+        first = next((n for n, frame in enumerate(stack) if is_users_file(frame.file)), 0)
+        for file, line, function in stack[first:][-_MOST_FRAMES:]:
             lines.append(f'  File "{printable(file)}", line {line}, in {printable(function)}')
             if source := _source(file, line):
                 lines.append(f"    {source}")

@@ -13,8 +13,8 @@ from vthreads._cpython.detours import Detours, Function, Maker, redirect, set_in
 from vthreads._os import unpatched
 from vthreads._simulation import limits
 from vthreads._simulation.clock import Clock
-from vthreads._simulation.points import is_users
 from vthreads._simulation.run import current_run
+from vthreads._simulation.users_code import is_users
 
 _Start = Callable[[Clock], int]
 _STARTS: dict[str, _Start] = {
@@ -35,7 +35,7 @@ _DATE = next(kind for kind in _DATE.__mro__ if kind.__module__ == "datetime")
 def _is_library_timing(start: _Start) -> bool:
     """Whether a library is reading the clock that is meant for deadlines."""
     caller = sys._getframe(2).f_back
-    is_library = caller is not None and not is_users(caller.f_code.co_filename)
+    is_library = caller is not None and not is_users(caller)
     return is_library and start is _STARTS["monotonic"]
 
 
