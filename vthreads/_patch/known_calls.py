@@ -13,7 +13,7 @@ from vthreads._cpython.patching import rebind, wrap
 from vthreads._io.calls import Policy
 from vthreads._io.files import locks, pace
 from vthreads._io.process import semaphores
-from vthreads._libraries import postgres, simple, sqlite, sqlite_callbacks
+from vthreads._libraries import postgres, psycopg, simple, sqlite, sqlite_callbacks
 from vthreads._libraries.simple import method_works_from, waits, works, works_from
 from vthreads._patch.imports import when_imported
 
@@ -95,6 +95,8 @@ CALLS: dict[str, list[Row]] = {
         ("Blob", "read write close __exit__ __getitem__ __setitem__", sqlite.compensates),
         ("Blob", "seek tell __len__ __enter__", sqlite.takes_turn),
     ],
+    "psycopg.connection": [("Connection", "wait", psycopg.cancels)],
+    "psycopg.cursor": [("Cursor", "execute executemany", psycopg.checks_first)],
     "psycopg2._psycopg": [
         ("", "set_wait_callback", postgres.set_callback),
         ("", "get_wait_callback", postgres.get_callback),
