@@ -78,6 +78,30 @@ else:
     preadv, pwritev = _through_libc("preadv2", True), _through_libc("pwritev2", False)
 
 
+_libc_preadv = None if hasattr(os, "RWF_NOWAIT") else getattr(ctypes.CDLL(None), "preadv2", None)
+_scratch: list[tuple[memoryview, bytes]] = []  # Each is an idle buffer, with its `iovec`.
+
+
+def read_small(fd: int) -> bytes:
+    """Read up to `COPIED` bytes, or nothing on any failure. Reusing a buffer saves a quarter."""
+    try:
+        scratch = _scratch.pop()
+    except IndexError:
+        view = memoryview(bytearray(COPIED))
+        scratch = view, _iovec(ctypes.addressof(_first_byte(view)), COPIED)
+    view, iovec = scratch
+    try:
+        if _libc_preadv is None:
+            count = preadv(fd, (view,), -1, NOWAIT)
+        else:
+            count = _libc_preadv(fd, iovec, 1, _HERE, NOWAIT)
+    except OSError:
+        count = 0
+    data = view[:count].tobytes() if count > 0 else b""
+    _scratch.append(scratch)
+    return data
+
+
 def read(fd: int, size: int) -> bytes:
     if size <= COPIED:
         buffer = bytearray(size)

@@ -75,7 +75,7 @@ def init(
         return
     slow = metadata.owed
     began = monotonic()
-    try:  # `Pace.wrap` is inlined here, which saves a tenth of a small file's time
+    try:  # `Pace.wrap` is inlined here, which saves a tenth of a small file's time.
         status = status_of(file) if slow else os.stat(file)
     except (OSError, TypeError, ValueError):
         status = None
@@ -246,16 +246,11 @@ def read_small_file(guarded: Callable[..., object]) -> Callable[..., object]:
         raw: Any = None if args or stream._vthreads_guard is not None else stream.raw
         size = raw._vthreads_size if type(raw) is _PLAIN else 0
         if 0 < size < nowait.COPIED and size % _PAGE and "readall" not in raw.__dict__:
-            buffer = bytearray(size + 1)
-            try:
-                count = nowait.preadv(_fileno(raw), (buffer,), -1, NOWAIT)
-            except (OSError, ValueError):
-                count = 0
-            if count == size:
-                del buffer[size]
-                return bytes(buffer)
-            if count:
-                raw.seek(-count, os.SEEK_CUR)
+            data = b"" if _is_closed(raw) else nowait.read_small(_fileno(raw))
+            if len(data) == size:
+                return data
+            if data:
+                raw.seek(-len(data), os.SEEK_CUR)
         return guarded(stream, *args)
 
     return read
