@@ -11,6 +11,7 @@ import pytest
 
 import vthreads
 from tests.support import PATIENCE, results, until_parked
+from vthreads._core import atomic, current_host
 
 
 def test_locals_contexts_and_exceptions_stay_with_their_thread(start):
@@ -168,3 +169,26 @@ def test_a_virtual_ident_never_reaches_pthreads(start):
     assert thread.result(PATIENCE) > 0
     with pytest.raises(ProcessLookupError):
         time.pthread_getcpuclockid(thread.ident)
+
+
+def test_a_tripwire_armed_near_the_recursion_limit_raises_nothing_of_its_own(alone):
+    @atomic
+    def arm():
+        current_host().tripwire.arm(1)  # The monitor may do this at any moment.
+
+    def descend(levels):
+        if levels:
+            return descend(levels - 1)
+        arm()
+        return True
+
+    def approach_the_limit():
+        outcomes = set()
+        for levels in range(sys.getrecursionlimit() - 30, sys.getrecursionlimit()):
+            try:
+                outcomes.add(descend(levels))
+            except RecursionError:
+                outcomes.add(False)
+        return outcomes
+
+    assert alone(approach_the_limit).result(PATIENCE) == {True, False}

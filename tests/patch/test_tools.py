@@ -171,3 +171,28 @@ def test_a_trace_hook_can_jump_after_another_thread_has_stopped_in_its_own(alone
     others = []
     assert alone(traced, jump).result(PATIENCE) == []
     assert results(others) == [["skipped"]]
+
+
+def test_an_audit_hook_may_ask_for_the_current_thread():
+    def audit():
+        import sys
+        import threading
+
+        import vthreads
+
+        vthreads.patch_all()
+        depth = threading.local()
+
+        def hook(event, args):
+            depth.now = getattr(depth, "now", 0) + 1
+            if depth.now == 5:
+                print("The hook has recursed.")
+            if depth.now < 5:
+                threading.current_thread()
+            depth.now -= 1
+
+        sys.addaudithook(hook)
+        vthreads.run(vthreads.blocking, int)
+        assert len(threading.enumerate()) == 1
+
+    assert program(audit).stdout == ""

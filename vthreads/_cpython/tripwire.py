@@ -20,7 +20,7 @@ from vthreads._cpython.async_exceptions import Error
 from vthreads._cpython.interpreter import world_stopped
 from vthreads._cpython.layout import THREAD_STATE
 from vthreads._cpython.patching import original, wrap
-from vthreads._cpython.sections import atomic, get_ident, is_marked
+from vthreads._cpython.sections import HEADROOM, atomic, get_ident, is_marked
 from vthreads._cpython.thread_state import PROFILE_FUNCTION, TRACE_FUNCTION, MovableState
 
 OnTrip = Callable[[FrameType], Error | None]
@@ -218,7 +218,8 @@ else:
                     if (frame := self.frame()) is not None and _jumps_to_itself(frame):
                         frame.f_trace_opcodes = True
             state = self._state
-            if self._open and state.ints[_RECURSION_REMAINING] > _LEAST_ROOM:
+            # The thread may be in a section, which will take its headroom back.
+            if self._open and state.ints[_RECURSION_REMAINING] > _LEAST_ROOM + HEADROOM:
                 if state.words[TRACE_FUNCTION] != state.tripwire:
                     state.displaced = state.words[TRACE_FUNCTION]
                     state.words[TRACE_FUNCTION] = state.tripwire
