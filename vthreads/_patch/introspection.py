@@ -56,17 +56,28 @@ def _on_os_thread(original: Callable[..., object]) -> Callable[..., object]:
         if isinstance(ident, int) and runtime.idents.number_of(ident) is not None:
             task = runtime.find(ident)
             found = [
-                os_ident for os_ident, host in known_hosts().items() if host.task.ident == ident
+                os_ident
+                for os_ident, host in known_hosts().items()
+                if host.task.ident == ident and not isinstance(host, shadows.ShadowHost)
             ]
             if not found and task is None:
                 raise ProcessLookupError(3, "No such thread")
             carrier = task and (carrier_of(task) or runtime.carriers()[0])
-            ident = found[-1] if found else carrier.idle_task.ident or get_ident()  # type: ignore[union-attr]
-            if moved := shadows.whereabouts(ident):
-                ident = moved.ident
+            ident = found[0] if found else carrier.idle_task.ident or get_ident()  # type: ignore[union-attr]
         return original(ident, *args)
 
     return call
+
+
+def _pthread_kill(original: Callable[..., object]) -> Callable[..., object]:
+    on_os_thread = _on_os_thread(original)
+
+    def pthread_kill(ident: int, number: int, /) -> None:
+        task = runtime.find(ident) if isinstance(ident, int) else None
+        if task is None or not shadows.send_signal(task, number):
+            on_os_thread(ident, number)
+
+    return pthread_kill
 
 
 def _on_all_threads(
@@ -104,5 +115,5 @@ def install() -> None:
     when_imported("_asyncio", lambda module: mark_on_call(module, "_set_running_loop"))
     async_exceptions.intercept(_set_async_exception)
     wrap(sys, "_current_frames", _current_frames)
-    wrap(signal, "pthread_kill", _on_os_thread)
+    wrap(signal, "pthread_kill", _pthread_kill)
     wrap(time, "pthread_getcpuclockid", _on_os_thread)
