@@ -24,12 +24,13 @@ def _current_ident() -> int:
     return current_task().ident
 
 
-class _BareThread:
+class _BareThread(process.Objectless):
     """Stands for a thread from `_thread.start_new_thread`, which has no object."""
 
     _vthreads_value: object = None
 
     def __init__(self, fn: object) -> None:
+        super().__init__()
         self._fn = fn
 
     def _vthreads_fail(self, error: BaseException) -> None:
