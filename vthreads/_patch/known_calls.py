@@ -10,7 +10,6 @@ from collections.abc import Callable
 from types import ModuleType
 
 from vthreads._cpython.patching import rebind, wrap
-from vthreads._io.calls import Policy
 from vthreads._io.files import locks, pace
 from vthreads._io.process import semaphores
 from vthreads._libraries import postgres, psycopg, simple, sqlite, sqlite_callbacks
@@ -18,7 +17,7 @@ from vthreads._libraries.simple import method_works_from, waits, works, works_fr
 from vthreads._patch.imports import when_imported
 
 # The owner (the module itself, a class in it, or a function that finds one), names, and policy.
-Row = tuple[str | Callable[[ModuleType], type], str, Policy]
+Row = tuple[str | Callable[[ModuleType], type], str, Callable[..., object]]
 KB = 1024  # Each size below takes a few milliseconds of work.
 
 
