@@ -58,6 +58,7 @@ def every_way_of_starting_work():
         "executor with a factory": vthreads.VirtualThreadExecutor(thread_factory=factory).submit,
         "ThreadPoolExecutor": pool.submit,
         "run_in_executor": lambda fn: asyncio.run(in_executor(fn)),
+        "to_thread": lambda fn: asyncio.run(vthreads.to_thread(fn)),
         "scope": in_scope,
         "parallel_map": lambda fn: list(vthreads.parallel_map(lambda _: fn(), [0])),
         "fork/join": in_fork_join,
