@@ -142,7 +142,10 @@ static PySendResult send_(PyObject *self, PyObject *fd, PyObject **result) {
     return fd == Py_None ? PYGEN_NEXT : PYGEN_RETURN;
 }
 
+/* An instance of a subclass may have a method `before_export`. */
 static int get_buffer(PyObject *self, Py_buffer *view, int flags) {
+    if (PyObject_HasAttrString(self, "before_export"))
+        Py_XDECREF(PyObject_CallMethod(self, "before_export", NULL));
     return NOTE, PyBuffer_FillInfo(view, self, "abc", 3, 1, flags);
 }
 

@@ -6,6 +6,7 @@ import operator
 import pytest
 
 from tests.support import PATIENCE, results
+from vthreads import _config
 from vthreads._libraries import audit, gates
 from vthreads._os.unpatched import get_ident
 
@@ -196,6 +197,26 @@ def test_with_native_off_a_library_works_and_is_reported(run):
 
     warning = run(body, VTHREADS_NATIVE=0).stderr
     assert "probe" in warning and "the setting native is false" in warning
+
+
+def test_after_a_failed_self_test_a_library_works_and_is_reported(run):
+    def body():
+        import vthreads
+        from vthreads import _native
+        from vthreads._os.unpatched import get_ident
+
+        _native.load("gates").start = lambda *policy: "their self-test failed"
+        vthreads.patch_all()
+        import probe
+
+        assert vthreads.spawn(lambda: probe.thread() == get_ident()).result()
+
+    assert "off because their self-test failed" in run(body).stderr
+
+
+@pytest.mark.skipif(not _config.FREE_THREADED, reason="this build has the GIL")
+def test_without_the_gil_gates_are_off_and_say_why():
+    assert "without the GIL" in gates.status().why_off
 
 
 def test_every_pointer_into_this_processs_libraries_is_gated_or_explained(probe):

@@ -71,6 +71,19 @@ def test_the_result_of_a_send_outlasts_the_callers_stack(probe, alone, pipe):
     thread.result(PATIENCE)
 
 
+def test_a_buffer_is_exported_into_the_callers_stack_without_a_hand_off(probe, alone):
+    class Slow(probe.Every):
+        def before_export(self):
+            time.sleep(0.003)
+
+    def work(export):
+        before = gates.status().hand_offs
+        return bytes(export(Slow())), gates.status().hand_offs - before
+
+    assert alone(work, bytes).result(PATIENCE) == (b"abc", 0)
+    assert alone(work, memoryview).result(PATIENCE) == (b"abc", 1)
+
+
 def test_the_rounding_mode_stays_with_the_thread(probe, alone, pipe):
     one, tiny = 1.0, 1e-30
 

@@ -208,6 +208,28 @@ def test_a_signal_that_is_aimed_at_a_thread_interrupts_its_call(probe, alone, pi
         signal.signal(signal.SIGUSR1, before)
 
 
+def test_no_signal_is_lost_to_a_kernel_thread_that_naps(script):
+    source = """
+usleep, caught = ctypes.CDLL(None).usleep, []
+signal.signal(signal.SIGUSR1, lambda *details: caught.append(True))
+
+def call(done):
+    while not done:
+        for microseconds in (0, 0, 0, 0, 0, 0, 900):
+            usleep(microseconds)
+
+for _ in range(30):
+    done = []
+    threads = [start(call, done) for _ in range(3)]
+    for thread in threads * 3:
+        caught.clear()
+        signal.pthread_kill(thread.ident, signal.SIGUSR1)
+        until(lambda: caught)
+    done.append(True)
+"""
+    script(source)
+
+
 def test_carriers_retire_after_they_have_been_away(probe, pipe):
     for _ in range(3):
         with vthreads.Scheduler(1) as scheduler:

@@ -74,7 +74,10 @@ void *call_through(PyThreadState *state, const Site *site, void **arguments) {
     for (int index = 0; index < ARGUMENTS; index++)
         call->arguments[index] = ((void *volatile *)arguments)[index]; /* wider loads would stall */
     call->caller = this_caller;
-    call->may_hand_off = this_caller->carrier && site->signature != ANCHORED && !shadow->forked;
+    /* glibc puts the thread pointer at the top of a thread's stack. */
+    bool anchored = site->signature == ANCHORED && arguments[1] > (void *)arguments &&
+                    arguments[1] < this_caller->context.registers.thread_pointer;
+    call->may_hand_off = this_caller->carrier && !anchored && !shadow->forked;
     this_caller->context.state = state;
     return call_as_shadow(shadow, site->signature == SEND ? arguments[2] : NULL);
 }

@@ -50,7 +50,7 @@ typedef enum {
     VECTOR_KEYWORDS, /* (self, array, count, names) */
     VECTOR_METHOD,   /* (self, class, array, count, names) */
     SEND,            /* (self, value, where to put the result) */
-    ANCHORED,        /* points into the caller's stack, so it is never handed off */
+    ANCHORED,        /* never handed off if its second argument is on the caller's stack */
     OPERATOR,        /* may look for itself in its operands' types */
     DESTRUCTOR,      /* may look for itself in its object's type, and never takes a new shadow */
     MAKES_FIRST,     /* these three are functions of CPython that a library calls; see imports.c */
