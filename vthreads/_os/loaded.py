@@ -24,6 +24,7 @@ _CODE_MAPPING = re.compile(rb"\n(\w+)-(\w+) r.xp (\w+) \S+ \d+ +(/.*)")
 _DELETED = " (deleted)"
 _WORD = struct.calcsize("P")
 _TYPE_FIELD = object.__basicsize__ - _WORD  # where an object points to its type
+_LOWER_BYTES = 3
 _LARGEST_SCAN = 1 << 22  # bytes of one data segment; the rest of a larger one is buffers
 _EXTENSION_SUFFIXES = tuple(importlib.machinery.EXTENSION_SUFFIXES)
 _PAGE = os.sysconf("SC_PAGE_SIZE")
@@ -204,21 +205,32 @@ def pointed_into(library: Library, extensions: Iterable[Library]) -> Iterator[Li
     a class does not count, because Cython modules share their function class that way. Only
     extension modules may be given, since their memory is read and they are never unloaded.
     """
-    words: set[int] = set()
+    contents = b""
     for span in library.data():
         start = span.start + -span.start % _WORD
         size = min(max(span.stop - start, 0), _LARGEST_SCAN) // _WORD * _WORD
-        words.update(memoryview(ctypes.string_at(start, size)).cast("P"))
-    ordered = sorted(words)
+        contents += ctypes.string_at(start, size)
     for other in extensions:
-        if other is not library and other.code and _any_entry_point(other, ordered):
+        if other is not library and other.code and _any_entry_point(other, contents):
             yield other
 
 
-def _any_entry_point(library: Library, addresses: list[int]) -> bool:
+def _words_within(contents: bytes, span: range) -> Iterator[int]:
+    """It searches for the words' upper bytes, which is far quicker than reading every word."""
+    skipped = _LOWER_BYTES if sys.byteorder == "little" else 0
+    for upper in range(span.start >> 8 * _LOWER_BYTES, (span.stop >> 8 * _LOWER_BYTES) + 1):
+        wanted, found = upper.to_bytes(_WORD - _LOWER_BYTES, sys.byteorder), -1
+        while (found := contents.find(wanted, found + 1)) >= 0:
+            if (start := found - skipped) % _WORD == 0:
+                word = int.from_bytes(contents[start : start + _WORD], sys.byteorder)
+                if word in span:
+                    yield word
+
+
+def _any_entry_point(library: Library, contents: bytes) -> bool:
     data = library.data()
-    low, high = library.code[0].start, max(span.stop for span in library.code + data)
-    for address in addresses[bisect.bisect_left(addresses, low) : bisect.bisect(addresses, high)]:
+    extent = range(library.code[0].start, max(span.stop for span in library.code + data))
+    for address in _words_within(contents, extent):
         if address in library:
             return True
         field = address + _TYPE_FIELD
