@@ -10,15 +10,17 @@ import io
 import os
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
+import vthreads
 from tests.services import postgres_port, services  # noqa: F401
 from tests.support import PATIENCE, program, results
+from vthreads._libraries.gates import status
 
 pytestmark = pytest.mark.usefixtures("gates")
+
+WAITING_FOR_LOCKS = "SELECT 1 FROM pg_locks WHERE NOT granted"
 
 
 @pytest.fixture
@@ -164,20 +166,24 @@ def test_a_grpc_server_answers_its_own_process(package):
 
 
 @pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
-def test_a_driver_that_parks_takes_no_os_threads(package, postgres_port, driver):  # noqa: F811
-    count, connect = 20, package(driver).connect
+def test_a_driver_that_parks_takes_no_os_threads(package, postgres_port, together, driver):  # noqa: F811
+    connect = package(driver).connect
     address = {"host": "127.0.0.1", "port": postgres_port, "user": "postgres"}
-    connections = [connect(**address) for _ in range(count)]
-    meeting = threading.Barrier(count)
+    holder, waiter = connections = [connect(**address) for _ in range(2)]
+    holder.cursor().execute("SELECT pg_advisory_lock(1)")
 
-    def query(connection):
-        connection.cursor().execute("SELECT pg_sleep(0.02)")
-        meeting.wait()
-        os_threads = psutil.Process().num_threads()
-        meeting.wait()
+    def release():
+        cursor = holder.cursor()
+        while not (cursor.execute(WAITING_FOR_LOCKS), cursor.fetchall())[1]:
+            pass
+        during = status().kept_shadows, vthreads.stats().compensations
+        cursor.execute("SELECT pg_advisory_unlock(1)")
+        return during
+
+    before, hand_offs = status().kept_shadows, status().hand_offs
+    compensations = vthreads.stats().compensations
+    _, during = together(lambda: waiter.cursor().execute("SELECT pg_advisory_lock(1)"), release)
+    for connection in connections:
         connection.close()
-        return os_threads
-
-    before = psutil.Process().num_threads()
-    with ThreadPoolExecutor(count) as pool:
-        assert max(pool.map(query, connections)) < before + count / 2
+    assert during[0] <= before and during[1] == compensations
+    assert status().hand_offs == hand_offs
