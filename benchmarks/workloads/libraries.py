@@ -83,7 +83,7 @@ def _ctypes(stack: contextlib.ExitStack) -> Call:
     return call
 
 
-def _beside_a_heartbeat(run: Run, call: Call, count: int, repeats: int) -> Figures:
+def _beside_a_heartbeat(run: Run, call: Call, count: int, rounds: list[int]) -> Figures:
     """The workers are running before any calls, as a new thread could go to a spare carrier."""
     spawn, wait = run.spawner()
     meeting = threading.Barrier(count + 1)
@@ -97,7 +97,7 @@ def _beside_a_heartbeat(run: Run, call: Call, count: int, repeats: int) -> Figur
 
     def work() -> None:
         try:
-            for calls in (1, repeats):
+            for calls in rounds:
                 meeting.wait()
                 for _ in range(calls):
                     call()
@@ -118,7 +118,8 @@ def _beside_a_heartbeat(run: Run, call: Call, count: int, repeats: int) -> Figur
         return seconds, 1000 * max(b - a for a, b in zip(seen, seen[1:], strict=False))
 
     threads = [spawn(beat), *(spawn(work) for _ in range(count))]
-    (_, first_gap), (seconds, gap) = run.call(phase), run.call(phase)
+    phases = [run.call(phase) for _ in rounds]
+    (_, first_gap), (seconds, gap) = phases[0], phases[-1]
     meeting.wait()
     stop = True
     for thread in threads:
@@ -128,11 +129,13 @@ def _beside_a_heartbeat(run: Run, call: Call, count: int, repeats: int) -> Figur
     return {"s": seconds, "worst gap, ms": gap, _GAP: allowed, _FIRST_GAP: first_gap}
 
 
-def _declare_stall(name: str, prepare: Prepare, count: int, repeats: int) -> None:
+def _declare_stall(name: str, prepare: Prepare, count: int, rounds: list[int]) -> None:
+    """`rounds` holds each worker's calls in each round. The last round is the one judged."""
+
     def measure(run: Run) -> Figures:
         with contextlib.ExitStack() as stack:
             return _beside_a_heartbeat(
-                run, prepare(stack), run.size(count, 2), run.size(repeats, 1)
+                run, prepare(stack), run.size(count, 2), run.size(rounds, [1])
             )
 
     measure.__name__ = f"{name.lower()}_{count}"
@@ -142,17 +145,17 @@ def _declare_stall(name: str, prepare: Prepare, count: int, repeats: int) -> Non
     benchmark(title, PEERS, *targets, rounds=3 if count == 20 else 1)(measure)
 
 
-for _name, _prepare, _repeats_of_500 in [
-    ("grpcio", _grpcio, 5),
-    ("mysqlclient", _mysqlclient, 5),
-    ("pyzmq", _pyzmq, 5),
-    ("ctypes", _ctypes, 5),
-    ("NumPy", lambda stack: c_calls.numpy(), 1),  # one round of these is 25 s of computing
-    ("Pillow", lambda stack: c_calls.pillow(), 1),
-    ("bcrypt", lambda stack: c_calls.bcrypt(), 1),
+for _name, _prepare, _rounds_of_500 in [
+    ("grpcio", _grpcio, [1, 5]),
+    ("mysqlclient", _mysqlclient, [1, 5]),
+    ("pyzmq", _pyzmq, [1, 5]),
+    ("ctypes", _ctypes, [1, 5]),
+    ("NumPy", lambda stack: c_calls.numpy(), [1]),  # One call each is 25 s of computing.
+    ("Pillow", lambda stack: c_calls.pillow(), [1]),
+    ("bcrypt", lambda stack: c_calls.bcrypt(), [1]),
 ]:
-    _declare_stall(_name, _prepare, 20, 3)
-    _declare_stall(_name, _prepare, 500, _repeats_of_500)
+    _declare_stall(_name, _prepare, 20, [1, 3])
+    _declare_stall(_name, _prepare, 500, _rounds_of_500)
 
 
 def _light_beside_heavy(run: Run, library: str) -> Figures:
