@@ -26,7 +26,7 @@ class _Recording:
         self._can_be_rewritten = os.path.isfile(path) or not os.path.exists(path)
         self._save_at = 0.0
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: Batch) -> bool:
         self._profile.add(batch)
         if self._can_be_rewritten and monotonic() >= self._save_at:
             began = time.thread_time()
@@ -34,6 +34,7 @@ class _Recording:
                 profile_file.write(self._path, self._profile)
             cost = time.thread_time() - began
             self._save_at = monotonic() + max(_SAVE_INTERVAL, cost / _SAVE_SHARE)
+        return True
 
     def is_open(self) -> bool:
         return True

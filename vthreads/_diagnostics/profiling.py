@@ -22,11 +22,12 @@ from vthreads._os.unpatched import monotonic, os, time
 BATCH_TIME = 0.1
 BUSY = b"busy\n"  # A client gets this line in place of batches if a profile is in progress.
 
-_SHORTEST_PAUSE = 0.01
+_WORTH_A_WAKE_UP = 0.01  # A pause is split in two only if its first part would be this long.
 _SHARE = 0.015  # Sampling gets at most this share of the time.
-_HAND_OVER = 0.0001  # This is about what the program loses in giving up the GIL and retaking it.
+_HAND_OVER = 0.0002  # The program loses about this in passing the GIL to and fro for one sample.
 _LONGEST_QUEUE = 0.005  # After so long, the program has taken the GIL back.
 _SHORT_SWITCH_INTERVAL = 0.0001
+_MARGIN = 0.002  # The short interval is set at least this long before a sample.
 _STALL = 10.0  # A client that reads nothing for so long is dropped.
 _STOP_TIME = 5.0
 
@@ -46,10 +47,11 @@ class Batch(TypedDict):
 
 
 class Sink(Protocol):
-    def add(self, batch: Batch) -> None: ...
+    def add(self, batch: Batch) -> bool:
+        """Return whether to go on."""
 
     def is_open(self) -> bool:
-        """The profile ends once this is false."""
+        """Whether the profile is still wanted. Any thread may ask."""
 
     def close(self) -> None:
         """Let go of what it holds. In a forked child, this is the only call."""
@@ -85,10 +87,10 @@ class _Session:
         with collection_paused():
             self._sampler.take(0)  # This sets the processor clocks' starting points.
         flushed = sampled = monotonic()
-        samples, cost, stopping = 0, 0.0, False
+        samples, cost, stopping = 0, _HAND_OVER, False
         while not stopping:
             # The pauses vary, or they could fall in step with the program's own timers.
-            pause = max(_SHORTEST_PAUSE, cost / _SHARE) * (0.5 + scatter(int(sampled * 1e6)))
+            pause = cost / _SHARE * (0.5 + scatter(int(sampled * 1e6)))
             stopping = self._pause(pause)
             began, now = time.thread_time(), monotonic()
             with collection_paused():
@@ -97,23 +99,28 @@ class _Session:
             # On a busy machine the program also waits while this thread queues for a core.
             queued = min(monotonic() - now - (time.thread_time() - began), _LONGEST_QUEUE)
             if stopping or now - flushed >= BATCH_TIME:
-                self.sink.add(self._batch(samples, now - flushed))
+                stopping |= not self.sink.add(self._batch(samples, now - flushed))
                 flushed, samples = now, 0
-                stopping = stopping or not self.sink.is_open()
-            cost += (time.thread_time() - began + queued + _HAND_OVER - cost) / 4
+            cost = time.thread_time() - began + queued + _HAND_OVER
 
     def _pause(self, seconds: float) -> bool:
         """Return whether to stop.
 
         A thread that wants the GIL asks for it only after the switch interval, 5 ms by default.
-        Most carriers make a system call sooner, so nearly every sample would be taken at one. The
-        interval is left alone while several OS threads are busy, which a short one would slow.
+        Most carriers make a system call sooner, so nearly every sample would be taken at one. A
+        short interval slows other threads that want the GIL, so it is set only for the end of the
+        pause, and not at all while several OS threads are busy.
         """
-        if gil_enabled() and self._sampler.busy_threads < 2:
-            self._own_interval = _get_interval()
-            _set_interval(_SHORT_SWITCH_INTERVAL)
-        try:
+        due = monotonic() + seconds
+        if not gil_enabled() or self._sampler.busy_threads > 1:
             return self._stop.wait(seconds)
+        early = seconds - _get_interval() - _MARGIN
+        if early > _WORTH_A_WAKE_UP and self._stop.wait(early):
+            return True
+        self._own_interval = _get_interval()
+        _set_interval(_SHORT_SWITCH_INTERVAL)
+        try:
+            return self._stop.wait(due - monotonic())
         finally:
             self._restore_interval()
 
@@ -170,14 +177,14 @@ class _Stream:
         self._unsent = b""
         self._moved_at = monotonic()
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: Batch) -> bool:
         self._unsent += json.dumps(batch).encode() + b"\n"
         if sent := self._send(self._unsent):
             self._unsent, self._moved_at = self._unsent[sent:], monotonic()
+        return sent is not None and monotonic() - self._moved_at < _STALL
 
     def is_open(self) -> bool:
-        stalled = self._unsent and monotonic() - self._moved_at > _STALL
-        return not stalled and self._send(b"") is not None
+        return self._send(b"") is not None
 
     def close(self) -> None:
         if self._is_ours():
