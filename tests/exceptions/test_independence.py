@@ -123,7 +123,7 @@ def test_a_subclass_may_use_any_name_that_the_stdlib_leaves_free(base):
 
 
 def test_vthreads_keeps_only_prefixed_fields_on_a_thread():
-    public = {"interrupt", "is_virtual", "result", "state"}
+    public = {"future", "interrupt", "is_virtual", "result", "state"}
     public |= {"of_platform", "of_virtual", "ofPlatform", "ofVirtual"}
     with vthreads.TaskScope() as scope:
         threads = [scope.fork(int), quiet().start(int), vthreads.Thread.of_platform().start(int)]

@@ -12,6 +12,7 @@ from vthreads._cpython import capi, interpreter, sections, signals, tripwire
 from vthreads._os import poller, unpatched
 
 _RealPoller, _real_poll, _real_select = poller.new_poller, unpatched.poll, unpatched.select.select
+_DAY = 86400  # A wait with no deadline is made of waits this long.
 _TICK = 1e-6  # each reading of the clock takes this long
 _BLANKS = collections.defaultdict(lambda: ctypes.create_string_buffer(4096))
 
@@ -53,7 +54,7 @@ class Signal:
         """The main thread runs signal handlers while it waits, as CPython's does."""
         handlers = Run.current.handlers if signals.is_main_thread() else []
         _point()
-        Run.current.block(lambda: self.sent or handlers, timeout)
+        Run.current.block(lambda: self.sent or handlers, None if timeout >= _DAY else timeout)
         if handlers:
             signals._Guard(handlers.pop())(0, sys._getframe())
         elif self.wait(0):
@@ -123,8 +124,9 @@ class Poller:
 def poll(polled, milliseconds):
     """A platform thread's wait for its descriptors."""
     _point()
+    endless = milliseconds is None or milliseconds >= 1000 * _DAY
     if milliseconds != 0:
-        Run.current.block(lambda: _real_poll(polled, 0), milliseconds and milliseconds / 1000)
+        Run.current.block(lambda: _real_poll(polled, 0), None if endless else milliseconds / 1000)
     return _real_poll(polled, 0)
 
 

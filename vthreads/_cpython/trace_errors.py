@@ -39,7 +39,7 @@ def as_class(error: Error) -> type:
     """CPython takes only a class there, and raises whatever calling that class gives."""
     if isinstance(error, type):
         return error
-    return type("Raiser", (BaseException,), {"__new__": lambda cls: error})
+    return type("Raiser", (BaseException,), {"__new__": lambda cls, *args: error})
 
 
 class TraceError:
