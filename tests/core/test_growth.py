@@ -22,6 +22,54 @@ def test_active_count_lists_no_threads(alone, monkeypatch):
     assert count > 20
 
 
+def test_active_count_agrees_with_enumerate():
+    @program
+    def _():
+        import _thread
+        import threading
+
+        import vthreads
+
+        vthreads.patch_all()
+        stop = threading.Event()
+        _thread.start_new_thread(stop.wait, ())
+        vthreads.spawn(stop.wait)
+        threading.Thread(target=stop.wait).start()
+        counts = threading.active_count(), len(threading.enumerate())
+        stop.set()
+        assert counts == (3, 3), counts
+
+
+def test_garbage_whose_finalizers_log_does_not_pile_up():
+    @program
+    def _():
+        import logging
+        import os
+
+        import vthreads
+
+        vthreads.patch_all()
+        logging.basicConfig(filename=os.devnull, level=logging.INFO)
+        freed = []
+
+        class Request:
+            def __init__(self):
+                self.cycle = [self, *([] for _ in range(10))]
+
+            def __del__(self):
+                logging.info("closing")
+                freed.append(None)
+
+        def serve():
+            for made in range(6000):
+                Request()
+                sum(number for number in range(1000))
+                yield made - len(freed)
+
+        peak = vthreads.run(max, serve())
+        assert peak < 3000, peak
+
+
 @pytest.mark.skipif(FREE_THREADED, reason="that collector visits the whole heap")
 def test_a_collection_skips_a_multitude_of_parked_threads_and_still_frees_their_cycles():
     @program

@@ -27,6 +27,8 @@ _PAUSE, _SOON = 0.0005, 0.002
 _BRIEF_IDLE, _LONGEST_IDLE, _LONGEST_PAUSE = 0.005, 0.1, 30.0
 # Full collections get this share of the time. CPython's own brake on them cannot be read.
 _FULL_COLLECTION_SHARE = 0.1
+# Without the GIL, while most new objects are garbage, they may grow to this fraction of the heap.
+_FRUITFUL_SHARE = 1 / 16
 
 behind = False  # While this is set, carriers pause.
 _thresholds: tuple[int, ...] | None = None  # These are the user's, while ours are in force.
@@ -35,6 +37,7 @@ _signal = unpatched.Signal()
 began: float | None = None  # The collection in progress began then.
 _task: Task | None = None  # This is the collector's own thread.
 _was_outrun = False  # The carriers had to pause for the latest collection.
+_was_fruitful = False  # It freed at least half as many objects as were young.
 _next_full = 0.0
 _last_busy = (0.0, 0.0)  # The monitor last saw the process work at this clock and processor time.
 # So many objects have survived since the last full collection, which left a heap of this size.
@@ -94,7 +97,7 @@ def _generation_due(now: float) -> int | None:
     # Time alone would let garbage run away: the more of it, the longer until the next collection.
     full = now >= _next_full or _grown + young > max(_size // 2, _BACKLOG)
     if FREE_THREADED:  # Every collection there is a full one.
-        return 2 if full else None
+        return 2 if full or (_was_fruitful and young > _size * _FRUITFUL_SHARE) else None
     if old > limits[2] and full:
         return 2
     return 1 if middle > limits[1] else 0
@@ -141,7 +144,7 @@ def start(collect: Callable[[int], int]) -> None:
 
 
 def _run(collect: Callable[[int], int]) -> None:
-    global began, behind, _next_full, _grown, _size, _task, _was_outrun
+    global began, behind, _next_full, _grown, _size, _task, _was_fruitful, _was_outrun
     _task = current_task()
     while True:
         _signal.wait()
@@ -150,7 +153,9 @@ def _run(collect: Callable[[int], int]) -> None:
         if generation is not None:
             began, _was_outrun = since, False
             try:
-                _grown += gc.get_count()[0] - collect(generation)
+                young = gc.get_count()[0]
+                freed = collect(generation)
+                _grown, _was_fruitful = _grown + young - freed, 2 * freed >= young
             finally:
                 began, behind = None, False
             if generation == 2:
