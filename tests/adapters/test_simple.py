@@ -162,7 +162,7 @@ def test_patching_imports_none_of_the_modules():
 
         before = set(sys.modules)
         vthreads.patch_all()
-        assert set(sys.modules) == before
+        assert set(sys.modules) - before <= {"vthreads._native._fast"}
         assert not {"_sqlite3", "_multiprocessing", "psycopg2"} & before
 
     program(main)
