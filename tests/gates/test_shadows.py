@@ -132,7 +132,9 @@ def test_shadows_end_with_their_threads(run):
         until(lambda: gates.status().hand_offs >= 40)
         os.write(sink, bytes(40))
         assert [each.result() for each in threads] == [[]] * 40
-        until(lambda: len(os.listdir("/proc/self/task")) <= before + 2)
-        assert gates.status().shadows == 0
+        until(lambda: not gates.status().kept_shadows)
+        spares = gates.status().shadows
+        assert spares <= 16
+        until(lambda: len(os.listdir("/proc/self/task")) <= before + spares + 2)
 
     run(body)

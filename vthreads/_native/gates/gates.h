@@ -222,6 +222,7 @@ void shadows_after_fork(Shadow *survivor);
 
 /* hand_off.c */
 extern _Atomic long hand_offs;
+extern int calls_away; /* those whose callers are parked */
 void note_duration(Call *call);
 Runner *take_carrier(Shadow *shadow, uint64_t ticket);
 bool move_call(Shadow *shadow);

@@ -14,6 +14,7 @@
 enum { BRIEF = 150, LONG = 1000, LONGEST = 4000, ESTIMATE_BITS = 13 };
 
 _Atomic long hand_offs;
+int calls_away;
 static _Atomic uint16_t estimates[1 << ESTIMATE_BITS]; /* for how long calls release the GIL */
 
 /* One function may be quick for one line of Python and slow for another. A collision costs time. */
@@ -131,12 +132,14 @@ void await_handed_off(Shadow *shadow, bool in_section) {
     /* The shadow wakes us a moment before it is at rest. If it has been descheduled in between,
        parking again lets the carrier go on meanwhile. */
     void **links = save_links(shadow);
+    calls_away++;
     do
         call_policy(policy.park, arguments, 2);
     while (!call->forked && !shadow->context.at_rest);
     restore_links(links);
     state_renumber(carrier->state);
     if (!call->forked) {
+        calls_away--;
         carrier->clock_offset += call->clock_at_end - call->clock_at_hand_off;
         carrier_go_home(carrier, &shadow->context);
         fesetenv(&call->floating_point);

@@ -9,8 +9,15 @@ PyObject *recorded; /* a list of what has been made while an import is in progre
 static void note_made(PyObject *object) {
     if (object && !PyErr_Occurred() && PyThreadState_Get()->interp == interpreter) {
         gate_object(object);
-        if (recorded && PyList_Append(recorded, object))
-            PyErr_Clear();
+        /* A decorator may take a method out of its class before the import has ended. */
+        PyObject *members =
+            recorded && PyType_Check(object) ? ((PyTypeObject *)object)->tp_dict : NULL;
+        PyObject *member;
+        for (Py_ssize_t at = 0; members && PyDict_Next(members, &at, NULL, &member);)
+            PyList_Append(recorded, member);
+        if (recorded)
+            PyList_Append(recorded, object);
+        PyErr_Clear();
     }
 }
 

@@ -8,7 +8,7 @@
 
 #include <sys/mman.h>
 
-enum { STACK_SIZE = 8 << 20, GUARD_SIZE = 64 << 10, MOST_IDLE = 32 };
+enum { STACK_SIZE = 8 << 20, GUARD_SIZE = 64 << 10, MOST_IDLE = 32, MOST_SPARES = 16 };
 
 THREAD_LOCAL Shadow *this_shadow;
 Py_ssize_t shadow_count, kept_count;
@@ -77,8 +77,7 @@ static bool start_thread(Shadow *shadow) {
     return !error;
 }
 
-Shadow *shadow_new(void) {
-    reap();
+static Shadow *shadow_start(void) {
     Shadow *shadow = unused ? pop(&unused) : context_new(sizeof *shadow);
     if (!shadow)
         return NULL;
@@ -91,6 +90,10 @@ Shadow *shadow_new(void) {
     }
     shadow_count++;
     shadow->state = BUSY;
+    return shadow;
+}
+
+static Shadow *await_start(Shadow *shadow) {
     PyMemAllocatorEx allocator; /* one with hooks, such as tracemalloc's, may need the GIL */
     PyMem_GetAllocator(PYMEM_DOMAIN_RAW, &allocator);
     PyThreadState *released = allocator.ctx ? PyEval_SaveThread() : NULL;
@@ -102,6 +105,22 @@ Shadow *shadow_new(void) {
     PyErr_Clear();
     shadow_end(shadow);
     return NULL;
+}
+
+/* While other calls keep the cores busy, a new thread may wait long for its first turn. So spares
+   are then started with it, and the carrier waits once for them all. */
+Shadow *shadow_new(void) {
+    reap();
+    Shadow *first = shadow_start(), *spares = NULL, *spare;
+    for (int count = Py_MIN(4 * calls_away, MOST_SPARES); first && count; count--) {
+        if (shadow_count < policy.most_shadows && (spare = shadow_start()))
+            push(&spares, spare);
+    }
+    while ((spare = pop(&spares))) {
+        if (await_start(spare))
+            shadow_release(spare, false);
+    }
+    return first ? await_start(first) : NULL;
 }
 
 /* Give shadows that have no call their home runners back, as far as other such shadows have them.
@@ -233,7 +252,7 @@ void shadows_after_fork(Shadow *survivor) {
             context->shadow->state = LEFT_BEHIND;
     }
     idle[false] = idle[true] = exiting = unused = NULL;
-    idle_count = 0;
+    idle_count = calls_away = 0;
     shadow_count = kept_count = survivor != NULL;
     if (survivor)
         survivor->forked = survivor->kept = true;
