@@ -4,7 +4,7 @@ import math
 import os
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 # The build decides how objects and frames are laid out. On a free-threaded one the GIL can still
 # be turned on at any time, which importing one extension is enough to do.
@@ -13,10 +13,12 @@ gil_enabled: Callable[[], bool] = getattr(sys, "_is_gil_enabled", (True).__bool_
 PACKAGE = os.path.dirname(__file__) + os.sep  # Every source file of vthreads is under this.
 _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
+T = TypeVar("T")
+
 
 class _Range(NamedTuple):
     types: tuple[type, ...]
-    parse: Callable[[str], Any]
+    parse: Callable[[str], float]
     low: float
     high: float
     wording: str
@@ -50,18 +52,18 @@ configured: dict[str, Any] = {}  # what `configure()` has set
 listeners: list[Callable[[], object]] = []  # called after `configure()`
 
 
-def check(name: str, value: Any) -> Any:
+def check(name: str, value: T) -> T:
     """Return `value` if it suits the setting `name`, and raise if not."""
     allowed = _RANGES[name]
     message = f"{name} is {value!r}; set it to {allowed.wording}."
-    if type(value) not in allowed.types:
+    if type(value) not in allowed.types or not isinstance(value, int | float):
         raise TypeError(message)
     if not allowed.low <= value <= allowed.high:
         raise ValueError(message)
     return value
 
 
-def _chosen(name: str, given: Any) -> Any:
+def _chosen(name: str, given: object) -> Any:
     """The value that the user chose: by argument, by `configure()` or in the environment."""
     if given is not None:
         return check(name, given)
@@ -77,7 +79,7 @@ def _chosen(name: str, given: Any) -> Any:
         raise ValueError(f"{variable} is {text!r}; set it to {_RANGES[name].wording}.") from None
 
 
-def setting(name: str, given: Any = None) -> Any:
+def setting(name: str, given: object = None) -> Any:
     """The value in force for a setting other than `parallelism`."""
     value = _chosen(name, given)
     return _DEFAULTS[name] if value is None else value

@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from vthreads._config import PACKAGE
 from vthreads._core import Task, current_task, join, known_hosts, lifecycle, runtime
@@ -90,20 +90,20 @@ class _Active(dict[int, threading.Thread]):
         pairs: list[tuple[int, object]] = [(each.ident, each.thread) for each in runtime.tasks()]
         return [(ident, each) for ident, each in pairs if isinstance(each, threading.Thread)]
 
-    def items(self) -> Any:
+    def items(self) -> list[tuple[int, threading.Thread]]:  # type: ignore[override]
         virtual = self._virtual()
         return [*super().items(), *virtual]
 
-    def values(self) -> Any:
+    def values(self) -> list[threading.Thread]:  # type: ignore[override]
         return [thread for _, thread in self.items()]
 
-    def get(self, ident: int, default: object = None) -> Any:
+    def get(self, ident: int, default: object = None) -> object:  # type: ignore[override]
         try:
             return self[ident]
         except KeyError:
             return default
 
-    def __contains__(self, ident: Any) -> bool:
+    def __contains__(self, ident: int) -> bool:  # type: ignore[override]
         return self.get(ident) is not None
 
     def __len__(self) -> int:

@@ -100,7 +100,7 @@ class Pool:
     def tasks(self) -> list[Task]:
         return tasks_on(self.regular)
 
-    # Any thread calls these.
+    # Every thread may call these.
 
     def submit(self, task: Task, host: Host) -> None:
         """Queue an unstarted task. `host` is the caller's."""

@@ -44,7 +44,7 @@ class Preempted(OrderedDict[Task, None]):
     def __init__(self) -> None:
         super().__init__()
         self._by_age: OrderedDict[Task, int] = OrderedDict()  # With the slices had as the oldest.
-        self._awaited: set[Task] = set()  # Any thread adds to this.
+        self._awaited: set[Task] = set()  # Every thread may add to this.
         self._slices = 0
 
     def append(self, task: Task) -> None:
@@ -97,7 +97,7 @@ class RunQueues:
     )
 
     def __init__(self) -> None:
-        # Any thread adds to these. Thieves take from the right of `unstarted`.
+        # Every thread may add to these. Thieves take from the right of `unstarted`.
         self.ready: deque[Task] = deque()
         self.unstarted: deque[Task] = deque()
         # The carrier owns the rest.

@@ -9,7 +9,6 @@ be started.
 import errno
 import fcntl
 from collections.abc import Callable
-from typing import Any
 
 from vthreads._core import blocking_unbounded, current_host
 from vthreads._io.calls import Call, Policy
@@ -23,7 +22,7 @@ def _file_lock(without_waiting: Callable[[int], int | None]) -> Policy:
     """`without_waiting(command)` gives the same command but for the wait, if it has one."""
 
     def policy(original: Call) -> Call:
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: object, **kwargs: object) -> object:
             host = current_host()
             if not host.cooperative or kwargs or len(args) < 2 or not isinstance(args[1], int):
                 return original(*args, **kwargs)
@@ -31,7 +30,7 @@ def _file_lock(without_waiting: Callable[[int], int | None]) -> Policy:
             if command is None:
                 return original(*args)
 
-            def attempt() -> list[Any]:
+            def attempt() -> list[object]:
                 try:
                     return [original(args[0], command, *args[2:])]
                 except OSError as error:

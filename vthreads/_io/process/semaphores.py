@@ -6,7 +6,7 @@ queue behind it here.
 C records the OS thread that holds one. We put a virtual thread's ident there.
 """
 
-from typing import Any
+from typing import Protocol
 from weakref import WeakValueDictionary
 
 from vthreads._core import Host, atomic, blocking_unbounded, current_host, current_task, lifecycle
@@ -24,6 +24,10 @@ _turns: WeakValueDictionary[int, Lock] = WeakValueDictionary()
 lifecycle.reset_in_child.add(lifecycle.Stage.IO, _turns.clear)
 
 
+class _SemLock(Protocol):
+    kind: int
+
+
 @atomic
 def _turn_at(semaphore: object) -> Lock:
     return _turns.setdefault(id(semaphore), Lock())
@@ -38,7 +42,7 @@ def _owns(host: Host, fields: SemaphoreFields) -> bool:
 
 
 def semaphore_acquire(original: Call) -> Call:
-    def take(semaphore: Any, block: Any, timeout: Any) -> bool:
+    def take(semaphore: object, block: bool, timeout: float | None) -> bool:
         taken: bool = original(semaphore, block, timeout)
         if taken:
             fields_of(semaphore).owner = current_task().ident
@@ -54,7 +58,7 @@ def semaphore_acquire(original: Call) -> Call:
 
     wait.__qualname__ = original.__qualname__  # A dump shows this.
 
-    def acquire(semaphore: Any, /, block: Any = True, timeout: Any = None) -> bool:
+    def acquire(semaphore: _SemLock, /, block: bool = True, timeout: float | None = None) -> bool:
         host = current_host()
         if host.task.ident != get_ident() and semaphore.kind == _RECURSIVE:
             fields = fields_of(semaphore)
@@ -86,7 +90,7 @@ def semaphore_enter(original: Call) -> Call:
 
 
 def semaphore_release(original: Call) -> Call:
-    def release(semaphore: Any, /, *exc_info: object) -> None:
+    def release(semaphore: _SemLock, /, *exc_info: object) -> None:
         host = current_host()
         if host.task.ident != get_ident() and semaphore.kind == _RECURSIVE:
             fields = fields_of(semaphore)
