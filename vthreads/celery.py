@@ -15,7 +15,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from time import monotonic, sleep
-from typing import Any
+from typing import Protocol
 
 from billiard.pool import SIG_SOFT_TIMEOUT
 from celery.concurrency import prefork
@@ -28,11 +28,17 @@ from vthreads._threads.thread import Thread
 
 __all__ = ["TaskPool"]
 
-_TICK = 0.05  # seconds between the supervisor's rounds
-_STALLED = 0.25  # seconds that reports wait for the event loop
-_GRACE = 1.0  # seconds for a killed task to unwind, before it loses its slot and is killed again
-# From Celery 5.7 on; before, acknowledgements wait for the end of a warm shutdown.
+_TICK = 0.05  # The supervisor makes a round after so many seconds.
+_STALLED = 0.25  # Reports wait so long for the event loop, and then the supervisor makes them.
+_GRACE = 1.0  # A killed task has so long to unwind. Then it loses its slot, and is killed again.
+# Celery has this from 5.7. Without it, acknowledgements wait for the end of a warm shutdown.
 _send_acknowledgements = getattr(prefork, "_run_ready_callbacks", lambda loop: None)
+
+
+class _EventLoop(Protocol):
+    def add_reader(self, file: Doorbell, callback: Callable[[], None]) -> None: ...
+
+    def fire_timers(self) -> object: ...
 
 
 class TaskPool(BasePool):  # type: ignore[misc]
@@ -42,31 +48,39 @@ class TaskPool(BasePool):  # type: ignore[misc]
     body_can_be_buffer = True
     limit: int
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         process.prepare()
-        self._loop: Any = None  # some brokers have none; then any thread does its work
+        self._loop: _EventLoop | None = None  # If the broker has none, any thread does its work.
         self._bell = Doorbell(*os.pipe())
         self._reports: deque[Callable[[], object]] = deque()
-        self._heard_at = monotonic()  # when the loop was last known to be up to date
-        self._turn = threading.RLock()  # held to start or report; signal handlers re-enter it
+        self._heard_at = monotonic()  # The loop was last known to be up to date then.
+        self._turn = (
+            threading.RLock()
+        )  # It is held to start or report. Signal handlers re-enter it.
         self._waiting: deque[Job] = deque()
-        self._running: dict[int, Job] = {}  # those that hold a slot, by number
-        self._killed: set[Job] = set()  # until their threads end
-        self._backends: list[Any] = []
+        self._running: dict[int, Job] = {}  # These hold a slot. The key is the job's number.
+        self._killed: set[Job] = set()  # They stay here until their threads end.
+        self._backends: list[object] = []
 
-    # Called by Celery.
+    # Celery calls these.
 
     def on_start(self) -> None:
         for task in self.app.tasks.values():
             guard(task)
         Thread.of_platform().name("vthreads-celery-supervisor").daemon().start(self._supervise)
 
-    def register_with_event_loop(self, loop: Any) -> None:
+    def register_with_event_loop(self, loop: _EventLoop) -> None:
         self._loop = loop
         loop.add_reader(self._bell, self._on_bell)
 
-    def on_apply(self, target: Any, args: Any, kwargs: Any, **options: Any) -> Job:
+    def on_apply(
+        self,
+        target: Callable[..., object],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        **options: object,
+    ) -> Job:
         for limit in ("timeout", "soft_timeout"):
             options[limit] = options.get(limit) or self.options.get(limit)
         job = Job(functools.partial(target, *args, **kwargs), options, self._work)
@@ -103,7 +117,7 @@ class TaskPool(BasePool):  # type: ignore[misc]
             sleep(_TICK)
             self._report()
             if self._loop is not None:
-                self._loop.fire_timers()  # for the broker's heartbeats
+                self._loop.fire_timers()  # These send the broker's heartbeats.
                 _send_acknowledgements(self._loop)
         self._report()
 
@@ -117,11 +131,11 @@ class TaskPool(BasePool):  # type: ignore[misc]
                 job.join(deadline - monotonic())
         self._report()
 
-    def _get_info(self) -> dict[str, Any]:
-        info: dict[str, Any] = super()._get_info()
+    def _get_info(self) -> dict[str, object]:
+        info: dict[str, object] = super()._get_info()
         return {**info, "threads": len(self._running), "waiting": len(self._waiting)}
 
-    # On the event loop.
+    # These run on the event loop.
 
     def _on_bell(self) -> None:
         self._bell.silence()
@@ -153,7 +167,7 @@ class TaskPool(BasePool):  # type: ignore[misc]
                 except Exception:
                     logger.exception("A pool callback raised an exception")
 
-    # From any thread.
+    # Any thread calls these.
 
     def _kill(self, job: Job) -> bool:
         if not job.kill():
@@ -178,7 +192,7 @@ class TaskPool(BasePool):  # type: ignore[misc]
 
         self._post(free_slot)
 
-    # On a job's thread.
+    # These run on a job's thread.
 
     def _work(self, job: Job) -> None:
         with self._borrowed_backend(job):
@@ -195,7 +209,7 @@ class TaskPool(BasePool):  # type: ignore[misc]
         if backend is not None and not backend.thread_safe and job.killed_at is None:
             self._backends.append(backend)
 
-    # On the supervisor.
+    # These run on the supervisor.
 
     def _supervise(self) -> None:
         while self._state != self.TERMINATE:

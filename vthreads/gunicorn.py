@@ -17,7 +17,7 @@ import ssl
 import sys
 from time import monotonic, sleep
 from types import FrameType, SimpleNamespace
-from typing import Any
+from typing import Any, BinaryIO, TypeVar
 
 from gunicorn.sock import ssl_context
 from gunicorn.workers.base_async import AsyncWorker
@@ -30,14 +30,17 @@ from vthreads._threads.thread import Thread
 
 __all__ = ["Worker"]
 
-_FIRST_BYTE = 5.0  # seconds that a new connection may stay silent before it counts as idle
-_LINGER = 1.0  # seconds that a stopping worker waits for a request that may be on its way
-_SHARED_BURST = 16  # connections taken at a time where other workers should get their share
-_ACCEPT_PAUSE = 0.5  # seconds, after running out of descriptors
-_INHERITS_MODE = sys.platform != "linux"  # whether a connection is non-blocking, as its listener is
+F = TypeVar("F", bound=socket.socket | Doorbell)
+_FIRST_BYTE = 5.0  # A new connection that is silent for so many seconds counts as idle.
+_LINGER = 1.0  # A stopping worker waits so long for a request that may be on its way.
+_SHARED_BURST = 16  # It accepts only so many at a time if other workers should get their share.
+_ACCEPT_PAUSE = 0.5  # It waits so long after running out of descriptors.
+_INHERITS_MODE = (
+    sys.platform != "linux"
+)  # Elsewhere a connection is non-blocking like its listener.
 
 
-class _Patience(Alarm):
+class _ClientWait(Alarm):
     """A block that waits for a client, and ends quietly if that takes too long."""
 
     __slots__ = ()
@@ -47,7 +50,7 @@ class _Patience(Alarm):
         return self.caused(exc_info[1])
 
 
-class _Idle(_Patience):
+class _Idle(_ClientWait):
     """The wait for a connection's next request, which a stopping worker cuts short."""
 
     __slots__ = ("_all",)
@@ -55,7 +58,7 @@ class _Idle(_Patience):
     def __init__(self, worker: "Worker") -> None:
         super().__init__(monotonic() + worker._keepalive)
         self._all = worker._idle
-        self._all.add(self)  # first, so that the stop sees this or this sees the stop
+        self._all.add(self)  # This is first, so that a stop sees it or is seen by it.
         if not worker.alive:
             self.deadline = monotonic() + _LINGER
 
@@ -69,20 +72,20 @@ class Worker(AsyncWorker):  # type: ignore[misc]
 
     alive: bool
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
-        self._keepalive: float = self.cfg.keepalive  # reading `cfg` is slow
+        self._keepalive: float = self.cfg.keepalive  # It is copied because reading `cfg` is slow.
         self._head_limit: float = self.cfg.timeout
-        self._pulse: float = min(self.timeout / 2, 1.0) or 1.0
+        self._heartbeat: float = min(self.timeout / 2, 1.0) or 1.0
         self._tls: ssl.SSLContext | None = None
         self._told_to_stop = False
-        self._last_ones = 0  # how many more connections a stopping worker may accept
+        self._accepts_left = 0  # A stopping worker may accept so many more connections.
         self._acceptor: Thread[None] | None = None
         # The acceptor adds each connection, and its own thread removes it.
         self._connections: dict[socket.socket, Thread[None]] = {}
         self._idle: set[_Idle] = set()
 
-    # On the main thread.
+    # These run on the main thread.
 
     def load_wsgi(self) -> None:
         process.prepare()
@@ -95,13 +98,13 @@ class Worker(AsyncWorker):  # type: ignore[misc]
         super().handle_exit(sig, frame)
 
     def run(self) -> None:
-        self._bell = Doorbell(*self.PIPE)  # which signals and the reloader ring too
+        self._bell = Doorbell(*self.PIPE)  # Signals and the reloader ring it too.
         for listener in self.sockets:
             listener.setblocking(False)
         deadline = None
         try:
             while self.alive:
-                self._take_a_turn(self._pulse)
+                self._take_a_turn(self._heartbeat)
                 if self.ppid != os.getppid():
                     self.log.info("Parent changed, shutting down: %s", self)
                     self.alive = False
@@ -122,9 +125,9 @@ class Worker(AsyncWorker):  # type: ignore[misc]
         listeners = self.sockets if self._has_room() else []
         ready = _readable([self._bell, *listeners], timeout)
         if self._bell in ready:
-            self._bell.silence()  # and look again at what it rang for
+            self._bell.silence()  # The caller's loop then looks at what it rang for.
         elif ready:
-            self._acceptor = spawn(self._accept, ready)
+            self._acceptor = spawn(self._accept, [each for each in listeners if each in ready])
 
     def _has_room(self) -> bool:
         return bool(len(self._connections) < self.worker_connections)
@@ -132,25 +135,27 @@ class Worker(AsyncWorker):  # type: ignore[misc]
     def _stop(self, deadline: float) -> None:
         idle, linger_ends = self._idle.copy(), monotonic() + _LINGER
         # Connections that the kernel has accepted are lost when a listener's last holder closes it.
-        self._last_ones = self.cfg.backlog if self._told_to_stop or self.cfg.reuse_port else 0
+        self._accepts_left = self.cfg.backlog if self._told_to_stop or self.cfg.reuse_port else 0
         while (now := monotonic()) < deadline:
-            if self._acceptor is None and not (self._last_ones > 0 and _readable(self.sockets, 0)):
+            if self._acceptor is None and not (
+                self._accepts_left > 0 and _readable(self.sockets, 0)
+            ):
                 while self.sockets:
                     self.sockets.pop().close()
                 if not self._connections:
                     return
             while idle and now >= linger_ends:
                 idle.pop().trigger()
-            self._take_a_turn(min(self._pulse, (linger_ends if idle else deadline) - now))
+            self._take_a_turn(min(self._heartbeat, (linger_ends if idle else deadline) - now))
         self.log.warning("Worker graceful timeout (pid:%s)", self.pid)
 
-    # On the acceptor.
+    # These run on the acceptor.
 
-    def _accept(self, listeners: list[Any]) -> None:
+    def _accept(self, listeners: list[socket.socket]) -> None:
         for listener in listeners:
             origin = _stand_in(listener)
             for _ in range(_SHARED_BURST if self.cfg.workers > 1 else self.worker_connections):
-                if not (self._has_room() and (self.alive or self._last_ones > 0)):
+                if not (self._has_room() and (self.alive or self._accepts_left > 0)):
                     return
                 try:
                     self._start_connection(origin, *listener.accept())
@@ -158,14 +163,14 @@ class Worker(AsyncWorker):  # type: ignore[misc]
                     break
                 except ConnectionAbortedError:
                     continue
-                except (OSError, RuntimeError) as error:  # out of descriptors, or of threads
+                except (OSError, RuntimeError) as error:  # No descriptor or thread is left.
                     self.log.error("Cannot accept a connection: %s", error)
                     sleep(_ACCEPT_PAUSE)
                     return
                 if not self.alive:
-                    self._last_ones -= 1
+                    self._accepts_left -= 1
 
-    def _start_connection(self, listener: Any, client: socket.socket, address: Any) -> None:
+    def _start_connection(self, listener: object, client: socket.socket, address: object) -> None:
         name = f"connection-{address[0]}:{address[1]}" if type(address) is tuple else "connection"
         thread = Thread(None, self._serve, name, (listener, client, address))
         self._connections[client] = thread
@@ -176,14 +181,14 @@ class Worker(AsyncWorker):  # type: ignore[misc]
             client.close()
             raise
 
-    # On a connection's thread.
+    # These run on a connection's thread.
 
-    def _serve(self, listener: Any, client: socket.socket, address: Any) -> None:
+    def _serve(self, listener: object, client: socket.socket, address: object) -> None:
         stream = client
         try:
-            if _INHERITS_MODE or client.gettimeout() is not None:  # the app may set a default
+            if _INHERITS_MODE or client.gettimeout() is not None:  # The app may set a default.
                 client.setblocking(True)
-            if self._speaks(client):
+            if self._has_sent_data(client):
                 if self._tls is None:
                     self.handle(listener, client, address)
                 else:
@@ -203,14 +208,14 @@ class Worker(AsyncWorker):  # type: ignore[misc]
             if not self.alive or len(self._connections) + 1 >= self.worker_connections:
                 self._bell.ring()
 
-    def _speaks(self, client: socket.socket) -> bool:
-        with _Patience(monotonic() + _FIRST_BYTE):
+    def _has_sent_data(self, client: socket.socket) -> bool:
+        with _ClientWait(monotonic() + _FIRST_BYTE):
             return bool(client.recv(1, socket.MSG_PEEK))
-        with _Idle(self):  # a proxy may open connections ahead of need
+        with _Idle(self):  # A proxy may open connections before it needs them.
             return bool(client.recv(1, socket.MSG_PEEK))
         return False
 
-    def _shakes_hands(self, stream: ssl.SSLSocket, address: Any) -> bool:
+    def _shakes_hands(self, stream: ssl.SSLSocket, address: object) -> bool:
         try:
             with self.timeout_ctx():
                 stream.do_handshake()
@@ -220,17 +225,19 @@ class Worker(AsyncWorker):  # type: ignore[misc]
                 self.handle_error(None, stream, address, error)
         return False
 
-    def timeout_ctx(self) -> _Patience:
+    def timeout_ctx(self) -> _ClientWait:
         """Bounds the reading of a request's head, which has begun to arrive."""
-        return _Patience(monotonic() + self._head_limit if self._head_limit else None)
+        return _ClientWait(monotonic() + self._head_limit if self._head_limit else None)
 
-    def handle_request(self, listener_name: Any, req: Any, sock: Any, addr: Any) -> None:
+    def handle_request(
+        self, listener_name: object, req: Any, sock: socket.socket, addr: object
+    ) -> None:
         """Answer, then wait for the next request to begin. `StopIteration` ends the connection."""
         try:
             super().handle_request(listener_name, req, sock, addr)
         except StopIteration:
             # Closing with data unread resets the connection, and the client may lose the answer.
-            with contextlib.suppress(OSError), _Patience(monotonic() + _LINGER):
+            with contextlib.suppress(OSError), _ClientWait(monotonic() + _LINGER):
                 _discard(req.body)
             raise
         with _Idle(self):
@@ -240,13 +247,13 @@ class Worker(AsyncWorker):  # type: ignore[misc]
         raise StopIteration
 
 
-def _stand_in(listener: Any) -> SimpleNamespace:
+def _stand_in(listener: socket.socket) -> SimpleNamespace:
     """`AsyncWorker.handle` asks a listener for its address, maybe after a stop has closed it."""
     address = listener.getsockname()
     return SimpleNamespace(getsockname=lambda: address)
 
 
-def _discard(body: Any) -> bool:
+def _discard(body: BinaryIO) -> bool:
     """Read what the app has left of a request's body. Return False if that is malformed."""
     if getattr(body, "failed", False):
         return False
@@ -255,7 +262,7 @@ def _discard(body: Any) -> bool:
     return True
 
 
-def _readable(files: list[Any], timeout: float) -> list[Any]:
+def _readable(files: list[F], timeout: float) -> list[F]:
     poller = select.poll()
     for file in files:
         poller.register(file, select.POLLIN)

@@ -7,14 +7,14 @@ The lock guards the buffer, and makes looking for a partner and queueing one ste
 hand-over is a third faster without it, so these do without:
 
 - Serving a queued partner while the buffer has no part to play.
-- Queueing when there seems to be no partner. One then looks again: if the lock is held or anything
-  has changed, one withdraws and goes by the lock. Of two that race, one sees the other.
+- Queueing when there seems to be no partner. The thread then looks again, and if the lock is held
+  or anything has changed, it withdraws and takes the lock. Of two that race, one sees the other.
 - `close`, so that a signal handler may call it. Whoever queues looks at `_closed` afterwards.
 """
 
 from collections import deque
-from collections.abc import Iterator
-from typing import Any, Generic, Self, TypeVar
+from collections.abc import Iterator, Sized
+from typing import Any, Final, Generic, Self, TypeVar
 
 from vthreads._core import Waiter, atomic, atomic_step, current_host
 from vthreads._sync.lock import Lock
@@ -24,7 +24,7 @@ T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 # A wait ends with `CLOSED`, or with a parcel: a tuple that holds the item received.
-CLOSED: Any = object()
+CLOSED: Final = object()
 _SENT = (None,)
 _SMALLEST_SWEEP = 64
 
@@ -40,7 +40,7 @@ class ChannelClosed(Exception):  # noqa: N818 (the end of a stream is no error)
     channel: "Channel[Any] | None" = None
     index: int | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), self.args
 
 
@@ -51,7 +51,7 @@ def _no_item(timeout: float | None) -> TimeoutError:
 class _Sender(Waiter):
     __slots__ = ("item",)
 
-    item: Any
+    item: Any  # It has the channel's type of item, or is None once the wait has ended.
 
 
 class Branch:
@@ -59,10 +59,10 @@ class Branch:
 
     __slots__ = ("_index", "_waiter", "item", "ticket")
 
-    def __init__(self, waiter: Waiter, index: int, item: Any) -> None:
+    def __init__(self, waiter: Waiter, index: int, item: object) -> None:
         self._waiter = waiter
         self._index = index
-        self.item = item
+        self.item: Any = item
         self.ticket = waiter.ticket
 
     def wake(self, parcel: object) -> bool:
@@ -186,7 +186,7 @@ class Channel(Generic[T]):
                 except IndexError:
                     pass
                 else:
-                    item: T = sender.item  # first, since the sender drops it on waking
+                    item: T = sender.item  # Read it first: a woken sender drops it.
                     if sender.wake(_SENT):
                         return item
         elif not self._buffer and (not (receivers := self._receivers) or self._is_tidy(receivers)):
@@ -213,7 +213,7 @@ class Channel(Generic[T]):
                 if parcel is CLOSED:
                     raise self._refusal(False)
                 if parcel is not None:
-                    return parcel[0]  # type: ignore[no-any-return]
+                    return parcel[0]  # type: ignore[index, no-any-return]
                 waiter = Waiter(current_host(), self)
                 if not self._is_tidy(self._receivers):
                     self._sweep()
@@ -223,7 +223,7 @@ class Channel(Generic[T]):
             parcel = waiter.wait(deadline)
             if parcel is None:
                 raise _no_item(timeout)
-            if parcel is not CLOSED:  # else look again: a send may have raced with the close
+            if parcel is not CLOSED:  # Otherwise look again, since a send may have come first.
                 return parcel[0]  # type: ignore[index, no-any-return]
 
     @atomic
@@ -274,12 +274,12 @@ class Channel(Generic[T]):
         error.channel, error.index = self, index
         return error
 
-    def _is_tidy(self, queue: deque[Any]) -> bool:
+    def _is_tidy(self, queue: Sized) -> bool:
         return len(queue) < self._sweep_at
 
-    # With the lock held. The first two return a parcel, `CLOSED`, or None for "wait".
+    # These need the lock. The first two return a parcel, `CLOSED`, or None if one must wait.
 
-    def _offer(self, item: T) -> Any:
+    def _offer(self, item: T) -> object:
         if self._closed:
             return CLOSED
         receivers = self._receivers
@@ -294,7 +294,7 @@ class Channel(Generic[T]):
             return _SENT
         return None
 
-    def _poll(self) -> Any:
+    def _poll(self) -> object:
         buffer, senders = self._buffer, self._senders
         while senders and not self._closed:
             try:
@@ -310,7 +310,7 @@ class Channel(Generic[T]):
         return CLOSED if self._closed else None
 
     def _sweep(self) -> None:
-        # Into new queues, so that a `close` in progress finds every waiter in whichever it reads.
+        # The queues are replaced, so a `close` in progress finds every waiter in the old or the new.
         self._senders = deque(sender for sender in self._senders.copy() if sender.ticket)
         self._receivers = deque(waiter for waiter in self._receivers.copy() if waiter.ticket)
         self._sweep_at = 2 * max(len(self._senders), len(self._receivers)) + _SMALLEST_SWEEP

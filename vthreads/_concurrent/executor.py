@@ -9,9 +9,9 @@ import threading
 from collections.abc import Callable
 from contextvars import Context, copy_context
 from functools import partial
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
-from vthreads._concurrent.futures import Future
+from vthreads._concurrent.futures import Future, Unfinished
 from vthreads._concurrent.slots import Slots, check_limit
 from vthreads._core import Pool, atomic, current_task, pool_for, spawn
 from vthreads._threads import launch
@@ -45,8 +45,8 @@ class VirtualThreadExecutor(concurrent.futures.Executor):
         self._slots = None if max_concurrency is None else Slots(max_concurrency)
         self._factory = thread_factory
         self._closed = False
-        self._unfinished: dict[Future[Any], None] = {}
-        self._threads: dict[threading.Thread, None] = {}  # ended ones stay until it has doubled
+        self._unfinished: dict[Unfinished, None] = {}
+        self._threads: dict[threading.Thread, None] = {}  # It is swept whenever it has doubled.
         self._sweep_at = _SMALLEST_SWEEP
 
     def submit(
@@ -59,7 +59,7 @@ class VirtualThreadExecutor(concurrent.futures.Executor):
         return future
 
     @atomic
-    def _accept(self, future: Future[Any], fn: object, context: Context) -> None:
+    def _accept(self, future: Future[T], fn: object, context: Context) -> None:
         try:
             self._unfinished[future] = None
             if self._closed:
@@ -74,18 +74,18 @@ class VirtualThreadExecutor(concurrent.futures.Executor):
                 self._unfinished.pop(future, None)
             raise
 
-    def _start(self, future: Future[Any], fn: object, context: Context, pool: Pool) -> None:
+    def _start(self, future: Future[T], fn: object, context: Context, pool: Pool) -> None:
         if self._factory is not None:
             factory, run = self._factory, partial(self._run, future)
-            context.run(lambda: factory(run).start())  # as though the submitter started it
+            context.run(lambda: factory(run).start())  # It inherits from the submitter.
             return
         _, task = prepare(self._run, (future,), None, context)
-        task.target = fn  # a pin is blamed on this, and not on every task of every executor
-        task.daemon = False  # exit waits for tasks, as it does for a `ThreadPoolExecutor`'s
+        task.target = fn  # A pin is blamed on this, and not on every executor's tasks.
+        task.daemon = False  # Exit waits for it, as for a `ThreadPoolExecutor`'s task.
         spawn(task, None if pool.closed else pool)
 
-    def _start_queued(self, future: Future[Any], context: Context, pool: Pool) -> bool:
-        for fn, _, _ in future._call.copy():  # none if it was cancelled
+    def _start_queued(self, future: Future[T], context: Context, pool: Pool) -> bool:
+        for fn, _, _ in future._call.copy():  # It is empty if the future was cancelled.
             try:
                 self._start(future, fn, context, pool)
                 return True
@@ -95,9 +95,9 @@ class VirtualThreadExecutor(concurrent.futures.Executor):
         self._unfinished.pop(future, None)
         return False
 
-    def _run(self, future: Future[Any]) -> None:
+    def _run(self, future: Future[T]) -> None:
         try:
-            self._enrol(launch.current_thread())
+            self._record_thread(launch.current_thread())
             call = future._take_call()
             if call is not None:
                 try:
@@ -108,11 +108,11 @@ class VirtualThreadExecutor(concurrent.futures.Executor):
                     future.set_result(value)
         finally:
             self._unfinished.pop(future, None)
-            del future  # an error's traceback holds this frame
+            del future  # An error's traceback holds this frame, which would make a cycle.
             if self._slots is not None:
                 self._slots.release()
 
-    def _enrol(self, thread: threading.Thread) -> None:
+    def _record_thread(self, thread: threading.Thread) -> None:
         threads = self._threads
         if len(threads) >= self._sweep_at:
             for other in threads.copy():
@@ -126,7 +126,8 @@ class VirtualThreadExecutor(concurrent.futures.Executor):
         self._closed = True
         unfinished = self._unfinished.copy()
         if cancel_futures:
-            for future in reversed(unfinished):  # from the back, lest a freed slot overtake us
+            # Cancel the newest first, so that a slot which comes free starts none of them.
+            for future in reversed(unfinished):
                 future.cancel()
         if wait:
             if launch.current_thread() in self._threads:

@@ -21,8 +21,7 @@ from vthreads._sync.waits import deadline_after
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
-_common: dict[int, Crew] = {}  # by process; no lock, which `os.fork` could leave held
-
+_common: dict[int, Crew] = {}  # This is by process id. A lock could be left held by `os.fork`.
 
 # A profile hook is not told of this call, so it cannot raise between the pop and its result.
 _pop: Callable[[list[Context]], Context] = partial(list.pop)
@@ -38,29 +37,29 @@ def _common_crew() -> Crew:
     return _common[pid]
 
 
-def _compute(task: "ForkJoinTask[Any]") -> Any:
-    """Makes no bound method: without the GIL, cores would fight over its function's count."""
+def _compute(task: "ForkJoinTask[object]") -> object:
+    """This makes no bound method, whose function's reference count all cores would contend for."""
     return task.compute()
 
 
 class ForkJoinTask(Generic[T_co]):
     """What the three kinds of task share. A task runs once."""
 
-    # None while new; then holds the task's context, until whoever runs it pops that.
+    # It is None until the task is started. Then it holds the context, which whoever runs it pops.
     _fj_ticket: list[Context] | None = None
     _fj_lane: Lane | None = None
     _fj_depth = 0
     _fj_done = False
-    _fj_value: Any = None
+    _fj_value: object = None
     _fj_error: BaseException | None = None
     _fj_unseen: Unseen | None = None
     _fj_waiters: ParkingLot | None = None
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         # A class keeps room only for the attributes that its first instances set. Any later name
         # costs each instance a dict, and without the GIL a turn at a lock that all cores share.
         super().__init_subclass__(**options)
-        with contextlib.suppress(TypeError):  # a built-in base class
+        with contextlib.suppress(TypeError):  # A built-in base class refuses this.
             if not hasattr(cls, "__del__"):
                 first = object.__new__(cls)
                 for name in ("_fj_ticket", "_fj_lane", "_fj_depth", "_fj_done", "_fj_value"):
@@ -109,8 +108,7 @@ class ForkJoinTask(Generic[T_co]):
         if self._fj_error is not None:
             self._fj_dismiss()
             raise self._fj_error
-        value: T_co = self._fj_value
-        return value
+        return self._fj_value  # type: ignore[return-value]
 
     def invoke(self) -> T_co:
         """Run this task on the current thread, and return or raise what it does."""
@@ -242,17 +240,17 @@ class CountedCompleter(ForkJoinTask[T_co]):
     __module__ = "vthreads"
 
     completer: "CountedCompleter[Any] | None" = None
-    # Lists, so that each step is one atomic pop.
-    _fj_pending: list[None]  # as long as the pending count
-    _fj_open: list[None]  # emptied by whoever ends the task
+    # These are lists, so that each step is one atomic pop.
+    _fj_pending: list[None]  # Its length is the pending count.
+    _fj_open: list[None]  # Whoever ends the task empties it.
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
         task = super().__new__(cls)
         task._fj_pending, task._fj_open = [], [None]
         return task
 
     def __init__(
-        self, completer: "CountedCompleter[Any] | None" = None, pending_count: int = 0
+        self, completer: "CountedCompleter[object] | None" = None, pending_count: int = 0
     ) -> None:
         if completer is not None and not isinstance(completer, CountedCompleter):
             raise TypeError(f"a completer must be a CountedCompleter or None, not {completer!r}")
@@ -286,8 +284,8 @@ class CountedCompleter(ForkJoinTask[T_co]):
             if self.completer is not None:
                 self.completer._fj_climb(self)
 
-    def _fj_climb(self, caller: "CountedCompleter[Any]") -> None:
-        task: CountedCompleter[Any] | None = self
+    def _fj_climb(self, caller: "CountedCompleter[object]") -> None:
+        task: CountedCompleter[object] | None = self
         while task is not None:
             try:
                 task._fj_pending.pop()
@@ -317,12 +315,12 @@ class CountedCompleter(ForkJoinTask[T_co]):
 
     @atomic
     def _fj_fail(self, error: BaseException, crew: Crew | None) -> None:
-        ended: list[CountedCompleter[Any]] = []
-        task: CountedCompleter[Any] | None = self
+        ended: list[CountedCompleter[object]] = []
+        task: CountedCompleter[object] | None = self
         while task is not None and task._fj_close():
             ended.append(task)
             task = task.completer
-        unseen = self._fj_keep(error, crew)  # shared, so a join of any one of them counts
+        unseen = self._fj_keep(error, crew)  # They share it, so joining any of them counts.
         if not ended:
             self._fj_unseen = self._fj_unseen or unseen
         for task in ended:
@@ -360,10 +358,10 @@ def invoke_all(*tasks: Any) -> list[Any]:
     for task in tasks:
         check_task(task)
     try:
-        for task in tasks[:0:-1]:  # backwards, so that the next to be joined is the newest
+        for task in tasks[:0:-1]:  # Go backwards, so that the next to be joined is the newest.
             task.fork()
         results = []
-        for task in tasks:  # no comprehension: on 3.11 its frame would count as recursion
+        for task in tasks:  # On 3.11 a comprehension's frame would count as recursion.
             results.append(task.join())
     except BaseException:
         for task in tasks:

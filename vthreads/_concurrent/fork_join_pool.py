@@ -11,7 +11,7 @@ from vthreads._core import Shield, current_task, runtime
 from vthreads._threads.scheduler import close_pool
 
 T = TypeVar("T")
-TaskT = TypeVar("TaskT", bound=ForkJoinTask[Any])
+TaskT = TypeVar("TaskT", bound=ForkJoinTask[object])
 
 
 class ForkJoinPool:
@@ -72,10 +72,10 @@ class ForkJoinPool:
         self._closed = True
         try:
             crew.wait_until_idle()
-            close_pool(crew.pool)  # which waits for the threads that tasks have started
+            close_pool(crew.pool)  # This waits for the threads that tasks have started.
         except BaseException:
             crew.abort()
-            with Shield():  # a second Ctrl-C still gets through
+            with Shield():  # A second Ctrl-C still gets through.
                 crew.wait_until_idle()
             raise
         finally:

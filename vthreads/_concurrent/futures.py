@@ -1,13 +1,21 @@
 """The future of an executor's task."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from vthreads._core import atomic, atomic_step
 from vthreads._sync.futures import ParkingFuture
 
 T = TypeVar("T")
 Call = tuple[Callable[..., T], tuple[object, ...], dict[str, object]]
+
+
+class Unfinished(Protocol):
+    """What a shutdown needs from a future, whatever the type of its result."""
+
+    def cancel(self) -> bool: ...
+
+    def _wait(self) -> None: ...
 
 
 class Future(ParkingFuture[T]):

@@ -7,7 +7,7 @@ read on the consumer's thread, so iterators that belong to a thread, such as cur
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextvars import copy_context
-from typing import Any, TypeVar
+from typing import Generic, TypeVar
 
 from vthreads._concurrent.slots import check_limit
 from vthreads._core import Shield, Task, atomic, current_task, join, spawn
@@ -36,7 +36,7 @@ def parallel_map(
     return _results(_Window(fn, iter(items), limit or DEFAULT_LIMIT))
 
 
-def _results(window: "_Window") -> Generator[Any, None, None]:
+def _results(window: "_Window[T, R]") -> Generator[R, None, None]:
     force = False
     try:
         while window.fill():
@@ -52,13 +52,13 @@ def _keep(thread: object, error: BaseException) -> None:
     """A call's failure is raised to the consumer, and not printed."""
 
 
-class _Window:
-    def __init__(self, fn: Callable[[Any], Any], items: Iterator[Any], limit: int) -> None:
+class _Window(Generic[T, R]):
+    def __init__(self, fn: Callable[[T], R], items: Iterator[T], limit: int) -> None:
         self._fn = fn
-        self._items: Iterator[Any] | None = items
+        self._items: Iterator[T] | None = items
         self._input_error: Exception | None = None
         self._limit = limit
-        self._calls: deque[tuple[Thread[Any], Task]] = deque()
+        self._calls: deque[tuple[Thread[R], Task]] = deque()
         self._stopped = False
 
     def fill(self) -> bool:
@@ -74,34 +74,36 @@ class _Window:
             else:
                 self._start(item)
                 if calls[0][1].done:
-                    break  # slow input must not hold up a result that is ready
+                    break  # Slow input must not hold up a result that is ready.
         if not calls and self._input_error is not None:
             try:
                 raise self._input_error
             finally:
-                self._input_error = None  # its traceback holds this frame
+                self._input_error = None  # Its traceback holds this frame.
         return bool(calls)
 
     @atomic
-    def _start(self, item: object) -> None:
+    def _start(self, item: T) -> None:
         thread, task = prepare(self._call, (item,), None, copy_context())
         task.target = self._fn  # A pin is blamed on this.
         thread._vthreads_handler = _keep
-        task.daemon = True  # an iterator that is never finished must not hold up the exit
+        task.daemon = True  # An iterator that is never finished must not hold up the exit.
         spawn(task)
         self._calls.append((thread, task))
 
-    def _call(self, item: object) -> Any:
-        return None if self._stopped else self._fn(item)
+    def _call(self, item: T) -> R:
+        if self._stopped:
+            raise Interrupted
+        return self._fn(item)
 
-    def take(self) -> Any:
+    def take(self) -> R:
         join(self._calls[0][1])
         return self._calls.popleft()[0].result()
 
     @atomic
     def stop(self, force: bool) -> None:
         self._stopped = True
-        me = current_task()  # a call may have dropped the last reference to the iterator
+        me = current_task()  # One of the calls may have dropped the iterator, and so be here.
         others = [task for _, task in self._calls if task is not me]
         self._calls.clear()
         for task in others:

@@ -28,11 +28,11 @@ def _because_of(error: BaseException, others: Sequence[Error]) -> BaseException:
 def of_all(stop: Error, failures: Sequence[BaseException], late: Error) -> Error:
     for error in (stop, *failures):
         if isinstance(error, (KeyboardInterrupt, SystemExit)):
-            return _because_of(error, [stop, *failures])  # these work only if they stay bare
+            return _because_of(error, [stop, *failures])  # These do not work from inside a group.
     if not failures:
         return late if stop is None else stop
     if isinstance(stop, Interrupted):
-        postpone(stop)  # whoever handles the failures is still to be interrupted
+        postpone(stop)  # Whoever handles the failures is still to be interrupted.
     if isinstance(stop, (Interrupted, GeneratorExit)):
         stop = None
     return group([*failures, stop, late])

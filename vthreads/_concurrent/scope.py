@@ -111,8 +111,13 @@ class _NestedAlarm(Alarm):
 
 
 def _live(
-    scope: "TaskScope", alarm: Alarm, context: Context, fn: Any, args: Any, kwargs: Any
-) -> Any:
+    scope: "TaskScope",
+    alarm: Alarm,
+    context: Context,
+    fn: Callable[..., T],
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+) -> T:
     """The life of a child."""
     try:
         if context or stdlib._trace_hook or stdlib._profile_hook:
@@ -168,11 +173,11 @@ class TaskScope:
         self._force = bool(force)
         self._alarm = Alarm(None, self._force)
         # Any thread writes these.
-        self._children: dict[Task, Alarm] = {}  # ended ones stay until the table has doubled
+        self._children: dict[Task, Alarm] = {}  # It is swept whenever it has doubled.
         self._sweep_at = _SMALLEST_SWEEP
         self._cancelled = self._timed_out = False
         self._failures: list[BaseException] = []
-        self._winner: dict[None, Any] = {}
+        self._winner: dict[None, object] = {}
 
     @classmethod
     def first_success(
@@ -264,7 +269,7 @@ class TaskScope:
             slots.enqueue(waiter.wake)
             waiter.wait()
         if self._cancelled:
-            Waiter(host, self).wait(0.0)  # raises a pending interrupt, to end a loop of forks
+            Waiter(host, self).wait(0.0)  # A pending interrupt ends a loop of forks here.
         return True
 
     def _encloses(self, task: Task | None) -> bool:
@@ -365,7 +370,7 @@ class TaskScope:
                     self._expire_block(error is not None)
                 self._force |= is_forced(stop)  # Children that compute would hold the owner up.
                 self._interrupt_children()
-                with Shield():  # a second Ctrl-C still gets through
+                with Shield():  # A second Ctrl-C still gets through.
                     self._join()
         finally:
             self._state = _ENDED
@@ -378,7 +383,7 @@ class TaskScope:
                 assert outcome is not None
                 raise outcome
         finally:
-            stop = outcome = None  # their tracebacks hold this frame
+            stop = outcome = None  # Their tracebacks hold this frame.
 
     def _expire_block(self, cut_short: bool) -> None:
         if self._alarm.deadline == self._deadline and (cut_short or not self._cancelled):
@@ -389,7 +394,7 @@ class TaskScope:
         while True:
             if not children:
                 self._state = _CLOSING
-                if not children:  # an outsider may have forked just now
+                if not children:  # Another thread may have forked just now.
                     return
             # The newest tends to end last, so that most of the others need no wait.
             for task in reversed(children.copy()):

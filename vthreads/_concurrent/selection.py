@@ -4,7 +4,7 @@ Every case queues a branch of one waiter, so the first partner to wake that excl
 """
 
 from random import Random
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 from vthreads._concurrent.channel import CLOSED, Branch, Case
 from vthreads._core import Waiter, atomic, atomic_step, current_host
@@ -13,10 +13,10 @@ from vthreads._sync.waits import deadline_after
 
 T = TypeVar("T")
 
-_shuffle = Random(0).shuffle  # our own, so that a program's seeded sequence is left alone
+_shuffle = Random(0).shuffle  # It is private, so a program's seeded sequence is left alone.
 
 
-class _Selection(tuple[Case[Any], ...]):
+class _Selection(tuple[Case[object], ...]):
     """What a dump shows a thread in `select` to be waiting on."""
 
     def __repr__(self) -> str:
@@ -44,13 +44,15 @@ def select(*cases: Case[T], timeout: float | None = None) -> tuple[int, T]:
         outcome = _select_once(cases, order, deadline)
         if outcome is None:
             raise TimeoutError(f"no case of select() was ready in {timeout} s")
-        index, parcel = outcome
-        if parcel is not CLOSED:  # else look again: a send may have raced with the close
+        index, parcel = cast("tuple[int, tuple[T]]", outcome)
+        if parcel is not CLOSED:  # Otherwise look again, since a send may have come first.
             return index, parcel[0]
 
 
 @atomic
-def _select_once(cases: tuple[Case[Any], ...], order: list[int], deadline: float | None) -> Any:
+def _select_once(
+    cases: tuple[Case[object], ...], order: list[int], deadline: float | None
+) -> object:
     branches: list[Branch] = []
     held: list[Lock] = []
     waiter = Waiter(current_host(), _Selection(cases))

@@ -1,7 +1,7 @@
 """Slots: a bound on how many things run at once, with a queue in which waiting costs no thread.
 
-There is no lock. Whoever adds a claim or frees a slot looks
-afterwards for a pair to match, so of two that race, one sees the other.
+There is no lock. Whoever adds a claim or frees a slot looks afterwards for a pair to match, so of
+two that race, one sees the other.
 """
 
 import itertools
@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from vthreads._core import atomic
 
-Claim = Callable[[], bool]  # is given a slot, and returns False if it has no use for it
+Claim = Callable[[], bool]  # It is given a slot, and returns False if it has no use for it.
 
 
 def check_limit(name: str, limit: object) -> None:
@@ -28,7 +28,7 @@ class Slots:
 
     def __init__(self, limit: int) -> None:
         self._limit: float = limit
-        self._made = itertools.count()  # slots are made on demand, since a limit may be huge
+        self._made = itertools.count()  # Slots are made on demand, since a limit may be huge.
         self._freed: list[None] = []
         self._claims: deque[Claim] = deque()
 

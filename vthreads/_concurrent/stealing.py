@@ -13,7 +13,8 @@ A deque's entry is only a hint: a task belongs to whoever pops its ticket.
 import contextlib
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from contextvars import Context
+from typing import Protocol
 from weakref import WeakSet
 
 from vthreads import _config
@@ -33,8 +34,22 @@ from vthreads._errors import Interrupted
 from vthreads._os import unpatched
 from vthreads._threads.spawning import prepare
 
-_DEEPEST_IN_PLACE = 48  # tasks on one stack; the next gets a new thread, and a new recursion limit
-_DEEPEST = 100_000  # tasks that wait for each other in all; beyond it the recursion has no end
+# So many tasks nest on one stack. The next gets a new thread, and so a fresh recursion limit.
+_DEEPEST_IN_PLACE = 48
+_DEEPEST = 100_000  # A longer chain of tasks that wait for each other is taken to be endless.
+
+
+class Work(Protocol):
+    """What the pool needs from a `ForkJoinTask`."""
+
+    _fj_ticket: list[Context] | None
+    _fj_depth: int
+
+    def compute(self) -> object: ...
+
+    def _fj_execute(self, worker: "Worker | None") -> None: ...
+
+    def _fj_withdraw(self, error: BaseException) -> None: ...
 
 
 class Lane:
@@ -44,17 +59,17 @@ class Lane:
 
     def __init__(self, crew: "Crew") -> None:
         self.crew = crew
-        self.queue: deque[Any] = deque()  # oldest first
-        self.uncovered = True  # whether the next push must see to a standby; any thread sets it
-        self.steals = 0  # made by this lane's carrier
+        self.queue: deque[Work] = deque()  # The oldest is first.
+        self.uncovered = True  # The next push must then post a standby. Any thread sets it.
+        self.steals = 0  # It counts the tasks that this lane's carrier has stolen.
 
     def cover(self) -> None:
-        """After a push, if `uncovered`."""
+        """Post a standby. Call this after a push, if `uncovered` is set."""
         self.uncovered = False
         if self.crew.aborted:
             self.uncovered = True
             raise Interrupted
-        with contextlib.suppress(RuntimeError):  # at `max_threads`, the pusher gets to it itself
+        with contextlib.suppress(RuntimeError):  # At `max_threads`, the pusher runs it later.
             self.crew.post_standby()
 
     def trim(self) -> None:
@@ -63,7 +78,7 @@ class Lane:
         try:
             while not queue[-1]._fj_ticket:
                 task = queue.pop()
-                if task._fj_ticket:  # pushed just now, by a worker inside `blocking`
+                if task._fj_ticket:  # A worker inside `blocking` has just pushed it.
                     queue.append(task)
                     self.cover()
         except IndexError:
@@ -77,8 +92,8 @@ class Worker:
 
     def __init__(self, lane: Lane) -> None:
         self.lane = lane
-        self.depth = 0  # of the running task in its tree
-        self.ceiling = 0  # from this depth, no more tasks run in place on this thread's stack
+        self.depth = 0  # This is the running task's depth in its tree.
+        self.ceiling = 0  # From this depth on, no task runs in place on this thread's stack.
 
 
 class Crew:
@@ -87,20 +102,20 @@ class Crew:
         settings: _config.PoolSettings,
         fifo: bool,
         daemon: bool,
-        handler: Callable[[Any, BaseException], object] | None,
+        handler: Callable[[Work, BaseException], object] | None,
     ) -> None:
         self.pool = runtime.new_pool(settings)
         self.handler = handler
         self.aborted = False
-        self.submissions = Lane(self)  # from threads that are not workers
+        self.submissions = Lane(self)  # These come from threads that are not workers.
         self.unseen: WeakSet[Unseen] = WeakSet()
-        self.mutex = unpatched.Mutex()  # guards `unseen`, `_past_steals`, and changes to `_lanes`
+        self.mutex = unpatched.Mutex()  # It guards `unseen`, `_past_steals` and `_lanes`.
         self._fifo = fifo
         self._daemon = daemon
-        self._lanes: dict[Host, Lane] = {}  # replaced, never changed
+        self._lanes: dict[Host, Lane] = {}  # It is replaced, and never changed in place.
         self._past_steals = 0
         self._closing = False
-        self._vacancy = [True]  # full while there is no standby
+        self._vacancy = [True]  # It holds an item while there is no standby.
         self._workers: dict[Task, None] = {}
 
     @property
@@ -121,7 +136,7 @@ class Crew:
             self._declare_vacancy()
             raise
 
-    def hand_over(self, task: Any, depth: int) -> None:
+    def hand_over(self, task: Work, depth: int) -> None:
         """Have a new worker, with a fresh stack, run a task that the caller will wait for."""
         task._fj_depth = depth
         # Depth alone may come from a long line of tasks that forked and then ended.
@@ -146,9 +161,9 @@ class Crew:
         for lane in (self.submissions, *self._lanes.values()):
             lane.uncovered = True
 
-    # On a worker.
+    # These run on a worker.
 
-    def _enlist(self) -> Worker:
+    def _become_worker(self) -> Worker:
         carrier = current_host()
         worker = Worker(self._lanes.get(carrier) or self._add_lane(carrier))
         carrier.task.thread._vthreads_worker = worker  # type: ignore[union-attr]
@@ -160,7 +175,7 @@ class Crew:
         with self.mutex:
             lanes = {carrier: lane}
             for other, its_lane in self._lanes.items():
-                if other.gone and not its_lane.queue:  # a spare that has retired
+                if other.gone and not its_lane.queue:  # It was a spare, and has retired.
                     self._past_steals += its_lane.steals
                 else:
                     lanes[other] = its_lane
@@ -172,22 +187,22 @@ class Crew:
         carrier = carrier_of(me)
         assert carrier is not None
         try:
-            worker = self._enlist()
+            worker = self._become_worker()
             self._declare_vacancy()
             while (task := self._next(worker.lane)) is not None:
                 self._cover_the_rest()
                 self._run(task, worker, me)
                 task = None
-                me.interruption = None  # if it was meant for that task
+                me.interruption = None  # An interrupt for that task must not reach the next.
                 if carrier.started > 1 and self._cover_the_rest():
-                    return  # let the carrier see to its parked threads; the standby goes on
+                    return  # The carrier can run its other threads, and the standby takes over.
         finally:
             self._retire(me)
 
-    def _work_on(self, task: Any) -> None:
+    def _work_on(self, task: Work) -> None:
         me = current_task()
         try:
-            self._run(task, self._enlist(), me)
+            self._run(task, self._become_worker(), me)
         finally:
             self._retire(me)
 
@@ -196,7 +211,7 @@ class Crew:
         if self._closing and not self._workers:
             self.pool.close()
 
-    def _run(self, task: Any, worker: Worker, me: Task) -> None:
+    def _run(self, task: Work, worker: Worker, me: Task) -> None:
         if self.aborted:
             task._fj_withdraw(Interrupted())
         else:
@@ -217,7 +232,7 @@ class Crew:
                 return False
         return True
 
-    def _next(self, own: Lane) -> Any:
+    def _next(self, own: Lane) -> Work | None:
         task = _take(own.queue.popleft if self._fifo else own.queue.pop) if own.queue else None
         if task is not None:
             return task
@@ -227,7 +242,7 @@ class Crew:
                 return task
         return _take(self.submissions.queue.popleft)
 
-    # From outside.
+    # Any thread calls these.
 
     def employs(self, thread: Task) -> bool:
         return thread in self._workers
@@ -259,10 +274,10 @@ class Crew:
         while workers := self._workers.copy():
             for worker in workers:
                 join(worker)
-                self._workers.pop(worker, None)  # as it does itself, unless left behind by a fork
+                self._workers.pop(worker, None)  # One that a fork has left behind stays listed.
 
 
-def _take(pop: Callable[[], Any]) -> Any:
+def _take(pop: Callable[[], Work]) -> Work | None:
     """The next task that nobody has begun, or None."""
     try:
         while not (task := pop())._fj_ticket:

@@ -8,13 +8,13 @@ _logger = logging.getLogger("vthreads")
 
 
 class Unseen:
-    """Lives as long as the handle through which `error` could still be asked for."""
+    """It lives as long as the handle through which `error` could still be asked for."""
 
     __slots__ = ("__weakref__", "_errors", "_reporter", "_source")
 
     def __init__(self, source: str, error: BaseException, reporter: Reporter | None = None) -> None:
         self._source = source
-        self._errors = [error]  # taken once, by an atomic pop
+        self._errors = [error]  # An atomic pop takes it, so it is reported only once.
         self._reporter = reporter
 
     def dismiss(self) -> None:

@@ -16,7 +16,7 @@ class Doorbell:
         return self._reader
 
     def ring(self) -> None:
-        with contextlib.suppress(BlockingIOError):  # full, so it is ringing already
+        with contextlib.suppress(BlockingIOError):  # A full pipe is ringing already.
             os.write(self._writer, b".")
 
     def silence(self) -> None:

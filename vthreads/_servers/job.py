@@ -10,7 +10,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 from billiard.einfo import ExceptionInfo
 from celery import exceptions
@@ -20,7 +20,7 @@ from vthreads._errors import Interrupted
 from vthreads._os.unpatched import monotonic
 from vthreads._threads.thread import Thread
 
-_numbers = itertools.count(1 << 32)  # Celery shows these as pids, so they are beyond any real one
+_numbers = itertools.count(1 << 32)  # Celery shows these as pids. No real one is so high.
 
 
 class SoftTimeLimitExceeded(exceptions.SoftTimeLimitExceeded, Interrupted):  # type: ignore[misc]
@@ -29,7 +29,7 @@ class SoftTimeLimitExceeded(exceptions.SoftTimeLimitExceeded, Interrupted):  # t
     # Results name their error's class, and whoever reads them may not have vthreads.
     __module__ = exceptions.SoftTimeLimitExceeded.__module__
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return exceptions.SoftTimeLimitExceeded, self.args
 
 
@@ -46,17 +46,19 @@ class Job(Thread[None]):
     def __init__(
         self, call: Callable[[], object], options: dict[str, Any], work: Callable[["Job"], None]
     ) -> None:
-        # Named for the task's id, which is how Celery's logs and commands know it.
+        # It is named for the task's id, by which Celery's logs and commands know it.
         name = f"task-{options.get('correlation_id')}"
         super().__init__(None, work, name, (self,), daemon=False)
         self.number = next(_numbers)
         self.options = options
         self._began = 0.0
-        self.warned = False  # of the soft limit
+        self.warned = False  # This says that Celery has been told of the soft limit.
         self.killed_at: float | None = None
         self._call = call
         self._request: Any = getattr(options.get("accept_callback"), "__self__", None)
-        self._verdict = [True]  # taken once: by the thread when it is done, or by `kill`
+        self._outcome_ticket = [
+            True
+        ]  # Either the thread takes this when it is done, or `kill` does.
         self._in_body = False
         self._soft, self._hard = _SoftLimit(None), Alarm(None, force=True)
 
@@ -86,10 +88,10 @@ class Job(Thread[None]):
                 report = functools.partial(self.tell, "callback", self._call())
         except BaseException as error:
             report = self.failure(error)
-        return report if self._take_verdict() else None
+        return report if self._take_outcome_ticket() else None
 
     def failure(self, error: BaseException) -> "functools.partial[None]":
-        if not isinstance(error, Exception):  # such as `SystemExit`, which would end a process
+        if not isinstance(error, Exception):  # `SystemExit`, say, would end a prefork process.
             lost = exceptions.WorkerLostError(f"The task's thread ended with {error!r}.")
             error = lost.with_traceback(error.__traceback__)
         details = ExceptionInfo((type(error), error, error.__traceback__))
@@ -100,7 +102,7 @@ class Job(Thread[None]):
 
     def kill(self) -> bool:
         """Interrupt the task and discard its outcome. Return False if it has one already."""
-        if not self._take_verdict():
+        if not self._take_outcome_ticket():
             return False
         self.kill_again()
         return True
@@ -114,19 +116,19 @@ class Job(Thread[None]):
     def terminate(self, signal: int | None = None) -> None:
         """Celery calls this after `TaskPool.terminate_job`, which has done the work."""
 
-    def _take_verdict(self) -> bool:
+    def _take_outcome_ticket(self) -> bool:
         try:
-            return self._verdict.pop()
+            return self._outcome_ticket.pop()
         except IndexError:
             return False
 
     def _stop_if_killed(self) -> None:
-        if not self._verdict:
+        if not self._outcome_ticket:
             # This is the delivery, so Celery's clean-up after the task gets its full grace.
             self._hard.delivered, self.killed_at = True, monotonic()
             raise Interrupted
 
-    def _is_about_to_run(self, task: Any) -> bool:
+    def _is_about_to_run(self, task: object) -> bool:
         """False for a task that the job's own, or a signal's receiver, calls directly."""
         return not self._in_body and self._request is not None and self._request.task is task
 
@@ -136,16 +138,20 @@ class Job(Thread[None]):
         try:
             yield
         finally:
-            self._soft.delivered = True  # too late: it would land in the storing of the result
+            self._soft.delivered = True  # From now on it would interrupt the storing of the result.
             self._stop_if_killed()
 
 
-def guard(task: Any) -> None:
+class _CeleryTask(Protocol):
+    run: Callable[..., object]
+
+
+def guard(task: _CeleryTask) -> None:
     """Wrap a task's `run`, as `autoretry_for` does: no hook lies between it and the result."""
     run = task.run
 
     @functools.wraps(run)
-    def guarded(*args: Any, **kwargs: Any) -> Any:
+    def guarded(*args: object, **kwargs: object) -> object:
         job = threading.current_thread()
         if not (isinstance(job, Job) and job._is_about_to_run(task)):
             return run(*args, **kwargs)

@@ -107,9 +107,11 @@ class Thread(threading.Thread, Generic[T_co]):
         name: str | None = None,
         args: Iterable[object] = (),
         kwargs: Mapping[str, object] | None = None,
-        **options: Any,
+        *,
+        daemon: bool | None = None,
+        **options: object,
     ) -> None:
-        super().__init__(group, target, name, args, kwargs, **options)
+        super().__init__(group, target, name, args, kwargs, daemon=daemon, **options)
 
     @staticmethod
     def of_virtual() -> "Builder":
