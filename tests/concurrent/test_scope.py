@@ -11,6 +11,7 @@ import pytest
 import vthreads
 from tests.support import PATIENCE, program, until, until_parked
 from vthreads import CountDownLatch, Interrupted, ScopedValue, TaskScope
+from vthreads.testing import simulate
 
 
 def forever():
@@ -106,18 +107,21 @@ def test_cancel_stops_children_in_every_kind_of_wait():
 
 
 def test_a_child_is_interrupted_only_once():
-    def tidy():
+    def tidy(scope):
         try:
             forever()
         except Interrupted:
             scope.cancel()
-            vthreads.sleep(0.02)  # over the deadline
+            vthreads.sleep(20)  # over the deadline
             return "tidied"
 
-    with TaskScope(timeout=0.01) as scope:
-        scope.cancel()
-        child = scope.fork(tidy)
-    assert child.result() == "tidied"
+    def main():
+        with TaskScope(timeout=10) as scope:
+            scope.cancel()
+            child = scope.fork(tidy, scope)
+        return child.result()
+
+    assert simulate(main) == "tidied"
 
 
 def test_interrupting_one_child_leaves_the_others_alone():

@@ -8,9 +8,9 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, cast, overload
+from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, overload
 
-from vthreads._core import Pool, Shield, Task, atomic, current_host, join, number_of
+from vthreads._core import Pool, Shield, Task, TaskState, atomic, current_host, join, number_of
 from vthreads._cpython.threads import INHERITS_CONTEXT, LAZY_FIELDS, STARTED_EVENT, stdlib
 from vthreads._os.unpatched import get_ident
 from vthreads._sync import waits
@@ -24,6 +24,7 @@ from vthreads._threads.scheduler import Scheduler
 P = ParamSpec("P")
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
+_DONE = TaskState.DONE
 Handler = Callable[["Thread[Any]", BaseException], object]
 
 
@@ -178,13 +179,13 @@ class Thread(threading.Thread, Generic[T_co]):
         task = self._vthreads_task
         if task is None:
             raise RuntimeError("cannot wait for the result of a thread before it is started")
-        if not task.done:
+        if task.state < _DONE:  # Two calls, to `done` and `cast`, would double this method's cost.
             join(task, waits.deadline_after(timeout))
             if not task.done:
                 raise TimeoutError(f"{self.name} has not ended after {timeout} s")
         if self._vthreads_error is not None:
             raise self._vthreads_error
-        return cast(T_co, self._vthreads_value)
+        return self._vthreads_value  # type: ignore[return-value]
 
     def interrupt(self, force: bool = False) -> None:
         """Raise `Interrupted` in the thread, once, from its current or next call that must wait.
