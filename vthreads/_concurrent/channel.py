@@ -310,7 +310,7 @@ class Channel(Generic[T]):
         return CLOSED if self._closed else None
 
     def _sweep(self) -> None:
-        # The queues are replaced, so a `close` in progress finds every waiter in the old or the new.
+        # The queues are replaced, so a `close` in progress finds each waiter in the one it reads.
         self._senders = deque(sender for sender in self._senders.copy() if sender.ticket)
         self._receivers = deque(waiter for waiter in self._receivers.copy() if waiter.ticket)
         self._sweep_at = 2 * max(len(self._senders), len(self._receivers)) + _SMALLEST_SWEEP
