@@ -406,7 +406,7 @@ def test_ctrl_c_cancels_the_children_and_waits_for_them():
                     else:
                         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
                         # CPython misses a signal that lands just before a thread sleeps.
-                        main_task.nudge()
+                        main_task.notify()
                         vthreads.sleep(3600)
             finally:
                 vthreads.sleep(0.002)

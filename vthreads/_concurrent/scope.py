@@ -316,7 +316,7 @@ class TaskScope:
         for task, alarm in self._children.copy().items():
             alarm.force = self._force
             alarm.trigger()
-            task.nudge()
+            task.notify()
         if self._slots is not None:
             self._slots.lift()
 

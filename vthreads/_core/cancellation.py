@@ -58,7 +58,7 @@ class Alarm(CancelScope):
         self.deadline = 0.0
         task = self._task
         if task is not None:
-            task.nudge()
+            task.notify()
 
     def due_at(self) -> float | None:
         return None if self.delivered else self.deadline

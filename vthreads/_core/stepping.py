@@ -82,7 +82,7 @@ class SteppedCarrier(Carrier):
     # The director calls these on the hub, or on a task's greenlet.
 
     def arrivals(self) -> Iterator[Task]:
-        """Take the tasks that have been spawned or nudged. One may come twice, or have ended."""
+        """Take the tasks that have been spawned or notified. One may come twice, or have ended."""
         for queue in (self.queues.unstarted, self.ready):
             while queue:
                 yield queue.popleft()

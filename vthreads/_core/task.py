@@ -161,11 +161,11 @@ class Task:
     def has_alarms(self) -> bool:
         return bool(self.scopes and self.active_scopes()[1])
 
-    def nudge(self) -> None:
+    def notify(self) -> None:
         """From any thread, inside a section: make the task look again at why it waits."""
         waiter = self.waiter
         if waiter is not None:
-            waiter.host.nudge(self)
+            waiter.host.notify(self)
 
     def hurry(self) -> None:
         """From any thread that is about to wait for something that this task holds."""
@@ -175,7 +175,7 @@ class Task:
     @atomic
     def interrupt(self, error: Error = Interrupted) -> None:
         self.interruption = error
-        self.nudge()
+        self.notify()
 
     @atomic
     def finish(self) -> None:
@@ -242,8 +242,8 @@ class Host:
     def gone(self) -> bool:
         return self.state is GONE
 
-    def nudge(self, task: Task) -> None:
-        """From any thread. A nudge is only a hint, so whoever blocks checks again and loops."""
+    def notify(self, task: Task) -> None:
+        """From any thread. This is only a hint, so whoever blocks checks again and loops."""
         self.ready.append(task)
         if self.sleeping:
             self.wake()
@@ -256,7 +256,7 @@ class Host:
         raise NotImplementedError
 
     def block(self, waiter: Wait | None, deadline: float | None) -> None:
-        """Stop the current task until a nudge, or until `deadline`."""
+        """Stop the current task until a notification, or until `deadline`."""
         raise NotImplementedError
 
     def yield_now(self) -> None:

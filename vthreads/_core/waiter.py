@@ -39,7 +39,7 @@ class Waiter:
         if host.state is GONE:  # A fork has left its thread behind.
             return False
         self.value = value
-        host.ready.append(task)  # This is `host.nudge`, inlined to save a tenth of a hand-over.
+        host.ready.append(task)  # This is `host.notify`, inlined to save a tenth of a hand-over.
         if host.sleeping:
             host.wake()
         return True
@@ -79,7 +79,7 @@ class Waiter:
                         continue  # An alarm has just come due.
                     if self.cancel():
                         return None
-                    limit = None  # The winner is about to nudge.
+                    limit = None  # The winner is about to notify.
                 try:
                     host.block(self, limit)
                 except BaseException as error:
@@ -95,7 +95,7 @@ class Waiter:
             task.waiter = outer
             self.on = None
             if outer is not None:
-                outer.host.nudge(task)  # This wait may have used up a nudge meant for that one.
+                outer.host.notify(task)  # This wait may have used up that one's notification.
 
     def _check_cancellation(self, task: Task, limit: float | None) -> float | None:
         """Raise an interrupt or an alarm that is due. Return when to look again."""

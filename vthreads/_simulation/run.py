@@ -312,14 +312,14 @@ class Run:
         if carrier.ready or carrier.queues.unstarted:
             self._collect()
             if waiter is not None and not (task.interruption or task.scopes):
-                self._drop_stale_nudge(thread, waiter)
+                self._drop_stale_notification(thread, waiter)
         if task.done:
             self.schedule.runnable.pop(thread.number, None)
             self.outside.waits.pop(task, None)
             self._non_daemons -= not task.daemon
             del self._threads[task]
 
-    def _drop_stale_nudge(self, thread: SimulatedThread, waiter: Wait) -> None:
+    def _drop_stale_notification(self, thread: SimulatedThread, waiter: Wait) -> None:
         """A call that ended before its caller could unmount has left one, by chance."""
         if waiter.ticket and (waiter.deadline is None or waiter.deadline > self.clock.now):
             self.schedule.runnable.pop(thread.number, None)

@@ -47,7 +47,7 @@ class _StarvingWaiter(Waiter):
         if self.host.gone:
             return False
         self.value = _HANDED if lock._take(task) else True
-        self.host.nudge(task)
+        self.host.notify(task)
         return True
 
 

@@ -1,6 +1,6 @@
 """One carrier's timers. Only that carrier touches them.
 
-A timer only nudges its waiter, which reads the clock itself, so nothing needs cancelling. Timers
+A timer only notifies its waiter, which reads the clock itself, so nothing needs cancelling. Timers
 of waits that have ended are swept out whenever the heap has doubled.
 """
 
