@@ -1,6 +1,7 @@
 """What profilers, samplers and debuggers see."""
 
 import asyncio
+import os
 import socket
 import sqlite3
 import sys
@@ -196,3 +197,21 @@ def test_an_audit_hook_may_ask_for_the_current_thread():
         assert len(threading.enumerate()) == 1
 
     assert program(audit).stdout == ""
+
+
+def test_no_hook_runs_inside_os_open_once_the_file_exists(alone, tmp_path):
+    def create(path):
+        opened, events, paths = [], [], map(os.open, [path], [os.O_CREAT])
+
+        def hook(frame, event, arg):
+            if event == "c_return" and path.exists():
+                events.append(list(opened))
+
+        sys.setprofile(hook)
+        opened.extend(paths)
+        sys.setprofile(None)
+        os.close(opened[0])
+        return events == [opened]
+
+    assert create(tmp_path / "platform")
+    assert alone(create, tmp_path / "virtual").result(PATIENCE)

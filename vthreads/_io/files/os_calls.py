@@ -6,10 +6,11 @@ Arguments that are out of the ordinary go to the original, which raises what it 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from stat import S_ISFIFO
 from typing import TYPE_CHECKING, Any
 
-from vthreads._core import blocking_unbounded, current_host
+from vthreads._core import atomic, blocking_unbounded, current_host
 from vthreads._io.files import descriptors, pace
 from vthreads._io.files.descriptors import read_into
 from vthreads._io.net import connections
@@ -115,8 +116,16 @@ def write_at(original: Callable[..., int]) -> Callable[..., int]:
 
 
 def open_(path: StrOrBytesPath, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
-    if not current_host().is_carrier:
-        return _open(path, flags, mode, dir_fd=dir_fd)
+    """No signal handler or hook may raise here once the file is open, or its descriptor leaks."""
+    if current_host().is_carrier:
+        return _open_on_carrier(path, flags, mode, dir_fd)
+    # CPython runs handlers and hooks after a call, but not after unpacking.
+    (fd,) = map(partial(_open, dir_fd=dir_fd), (path,), (flags,), (mode,))
+    return fd
+
+
+@atomic
+def _open_on_carrier(path: StrOrBytesPath, flags: int, mode: int, dir_fd: int | None) -> int:
     if isinstance(flags, int) and not flags & (os.O_NONBLOCK | os.O_DIRECTORY | os.O_EXCL):
         status = status_of(path, dir_fd)
         if status is not None and S_ISFIFO(status.st_mode):
