@@ -19,7 +19,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from benchmarks import java, report, workloads
-from benchmarks.harness import PURE, Benchmark, Figures, registry
+from benchmarks.harness import CPU_TIME, PURE, Benchmark, Figures, registry
 
 _LONGEST = 600  # seconds for one measurement
 _OPTIONAL = ("gevent", "eventlet", "uvloop", "filament", "frontrun", "interleave_test")
@@ -100,6 +100,7 @@ def main() -> int:
     )
     parser.add_argument("names", nargs="*", default=["*"], help="glob patterns (default: all)")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to check for errors")
+    parser.add_argument("--cpu-time", action="store_true", help="in place of elapsed time")
     parser.add_argument("--rounds", type=int, default=5, help="per peer (default: 5)")
     parser.add_argument("--peers", nargs="+", help="run only these")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="for results")
@@ -115,11 +116,13 @@ def main() -> int:
         if any(fnmatch.fnmatch(name, pattern) for pattern in options.names)
         and not (entry.free_threaded and _GIL)
     ]
+    os.environ[CPU_TIME] = "1" if options.cpu_time else ""
     results = _run_all(entries, options)
     setting = {
         "python": platform.python_version() + ("" if _GIL else " free-threaded"),
         "machine": f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores",
         "quick": options.quick,
+        "clock": "processor time" if options.cpu_time else "elapsed time",
     }
     report.write(options.out, setting, results)
     return any(result["errors"] for result in results)

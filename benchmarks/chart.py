@@ -73,5 +73,5 @@ if __name__ == "__main__":
     documents = [json.loads(Path(name).read_text(encoding="utf-8")) for name in sys.argv[2:]]
     if len({each["python"] for each in documents}) != 1:
         sys.exit("give the chart's path, and then results.json files from one Python version")
-    setting = f"Python {documents[0]['python']}, {documents[0]['machine']}"
+    setting = "Python {python}, {machine}, {clock}".format_map(documents[0])
     draw(Path(sys.argv[1]), f"{setting}. Medians of runs.", [each["results"] for each in documents])

@@ -13,6 +13,8 @@ wrong.
 """
 
 import importlib
+import os
+import time
 from collections.abc import Callable, Coroutine, Sequence
 from statistics import median
 from typing import Any, NamedTuple, TypeVar
@@ -20,6 +22,8 @@ from typing import Any, NamedTuple, TypeVar
 T = TypeVar("T")
 Figures = dict[str, float]
 PURE = "vthreads:pure"  # This peer runs with `VTHREADS_NATIVE=0`.
+CPU_TIME = "BENCHMARKS_CPU_TIME"  # This variable is set by `--cpu-time`.
+clock = time.process_time if os.environ.get(CPU_TIME) else time.perf_counter
 
 
 class Ahead(NamedTuple):

@@ -63,7 +63,7 @@ def _rows(results: list[dict[str, Any]]) -> list[tuple[str, str, list[str], list
 
 def write(folder: Path, setting: dict[str, Any], results: list[dict[str, Any]]) -> None:
     heads = "Work", "Unit", "Median ± half the range", "Target"
-    caption = f"Python {setting['python']}, {setting['machine']}"
+    caption = f"Python {setting['python']}, {setting['machine']}, {setting['clock']}"
     if setting["quick"]:
         caption += " (quick mode: the figures mean nothing)"
     table = Table(*heads, title=caption, show_lines=True)

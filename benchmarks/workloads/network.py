@@ -7,10 +7,9 @@ import subprocess
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from time import perf_counter
 
 from benchmarks import java
-from benchmarks.harness import Ahead, Figures, Run, benchmark
+from benchmarks.harness import Ahead, Figures, Run, benchmark, clock
 from benchmarks.workloads.scheduling import BLOCKING, EVERYONE, PURE_LEADS, ahead_of
 
 MESSAGE = b"x" * 64
@@ -39,11 +38,11 @@ def echo_seconds(run: Run, connections: int, count: int, timeout: float | None =
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             sock.settimeout(timeout)
         spawn, wait = run.spawner()
-        began = perf_counter()
+        began = clock()
         handles = [spawn(*end) for end in ends[::2] + ends[1::2]]
         for handle in handles:
             wait(handle)
-        seconds = perf_counter() - began
+        seconds = clock() - began
         for _, sock in ends:
             sock.close()
         return seconds
@@ -67,9 +66,9 @@ async def _echo_streams(connections: int, count: int) -> float:
     server = await asyncio.start_server(serve, "127.0.0.1", 0)
     address = server.sockets[0].getsockname()
     streams = [await asyncio.open_connection(*address) for _ in range(connections)]
-    began = perf_counter()
+    began = clock()
     await asyncio.gather(*[ask(*stream) for stream in streams])
-    seconds = perf_counter() - began
+    seconds = clock() - began
     for _, writer in streams:
         writer.close()
     server.close()
@@ -131,15 +130,17 @@ def _under_wrk(run: Run, *options: str) -> Figures:
     connections, seconds = run.size((1000, 3), (10, 1))
     command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "30s", "--latency"]
     url = f"http://127.0.0.1:{server.server_port}/"
+    began = clock()
     with subprocess.Popen([*command, *options, url], stdout=subprocess.PIPE, text=True) as wrk:
         while wrk.poll() is None:
-            time.sleep(0.1)  # eventlet's `communicate` would stop the server
+            time.sleep(0.02)  # eventlet's `communicate` would stop the server
         output = wrk.communicate()[0]
-    rate = re.search(r"Requests/sec:\s+([\d.]+)", output)
+    took = clock() - began
+    count = re.search(r"(\d+) requests in", output)
     p99 = re.search(r"99%\s+([\d.]+)(\w+)", output)
-    assert rate and p99 and float(rate[1]) and "Non-2xx" not in output, output
+    assert count and p99 and int(count[1]) and "Non-2xx" not in output, output
     milliseconds = float(p99[1]) * {"us": 0.001, "ms": 1, "s": 1000}[p99[2]]
-    return {"requests/s": float(rate[1]), "p99 ms": milliseconds}
+    return {"requests/s": int(count[1]) / took, "p99 ms": milliseconds}
 
 
 _HTTP_TARGETS = *ahead_of(gevent=1.3, filament=1), Ahead("gevent", 1, "p99 ms")

@@ -10,11 +10,10 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from time import perf_counter
 from typing import Any
 
 from benchmarks import java
-from benchmarks.harness import PURE, Above, Ahead, Below, Figures, Run, benchmark
+from benchmarks.harness import PURE, Above, Ahead, Below, Figures, Run, benchmark, clock
 
 BLOCKING = ["vthreads", "gevent", "eventlet", "threads"]
 EVERYONE = [*BLOCKING, PURE, "filament", "asyncio", "uvloop", "java"]
@@ -30,9 +29,9 @@ def ahead_of(**times: float) -> list[Ahead]:
 
 
 def timed(fn: Callable[..., object], *args: Any) -> float:
-    began = perf_counter()
+    began = clock()
     fn(*args)
-    return perf_counter() - began
+    return clock() - began
 
 
 def together(run: Run, count: int, fn: Callable[..., Any], *args: Any) -> list[Any]:
@@ -54,9 +53,9 @@ def seconds_for(
     """Time the same work in the form that suits the peer."""
 
     async def timed_async() -> float:
-        began = perf_counter()
+        began = clock()
         await async_body()
-        return perf_counter() - began
+        return clock() - began
 
     if run.peer == "java":
         return java.measure(*in_java)
