@@ -19,7 +19,7 @@ _ROWS = {
     "scheduling.lock": "Take and release a lock",
     "scheduling.queue_round_trip": "Queue round trip",
     "network.echo": "TCP echo",
-    "network.http_close": "http.server, new connections",
+    "network.http_keep_alive": "http.server, keep-alive",
 }
 _PEERS = {"gevent": ("gevent", "#d9541e"), "uvloop": ("asyncio on uvloop", "#2f6f9f")}
 _BAR = 0.36
