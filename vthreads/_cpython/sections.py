@@ -21,11 +21,13 @@ only signals and preemption.
 import _thread
 import functools
 import inspect
+import sys
 from collections.abc import Callable
+from mmap import MAP_PRIVATE, mmap
 from types import CodeType, FrameType, FunctionType
 from typing import ParamSpec, TypeVar, cast
 
-from vthreads._cpython import capi
+from vthreads._cpython import buffers, capi
 from vthreads._cpython.layout import THREAD_STATE, THREAD_STATE_SIZE
 from vthreads._cpython.patching import original
 
@@ -66,6 +68,24 @@ def is_marked(code: CodeType) -> bool:
 def is_atomic_at(frame: FrameType | None) -> bool:
     """Whether the calling thread, which was stopped in `frame`, must be left to go on."""
     return (frame is not None and id(frame.f_code) in _marked) or _ints()[TRACING] >= INSIDE
+
+
+@atomic_step
+def _thread_state_despite_audit_hooks() -> int:
+    """From 3.15 a ctypes call runs audit hooks. A section inside such a hook gets a blank state,
+    since asking again would recurse without end."""
+    ident = get_ident()
+    if ident in _asking:
+        return _BLANK_STATE
+    try:
+        _asking.add(ident)
+        return capi.current_thread_state()
+    finally:
+        _asking.discard(ident)
+
+
+_asking: set[int] = set()
+_BLANK_STATE = buffers.hold_forever(mmap(-1, THREAD_STATE_SIZE, flags=MAP_PRIVATE))
 
 
 @atomic_step
@@ -117,7 +137,11 @@ _GLOBALS = {
     "_cached": _cached.get,
     "_get_ident": get_ident,
     "_ALL_INTS": _ALL_INTS,
-    "_current_thread_state": capi.current_thread_state,
+    "_current_thread_state": (
+        _thread_state_despite_audit_hooks
+        if sys.version_info >= (3, 15)
+        else capi.current_thread_state
+    ),
     "_enter_tracing": capi.enter_tracing,
     "_leave_tracing": capi.leave_tracing,
 }

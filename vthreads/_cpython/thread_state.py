@@ -16,6 +16,7 @@ import ctypes
 import sys
 from collections.abc import Callable
 from functools import partial
+from types import CellType
 from typing import NamedTuple
 
 from vthreads._cpython import capi
@@ -81,6 +82,8 @@ class MovableState:
         self.section = self.ints[TRACING : TRACING + 1]
         # While hooks are set, call this before entering a section: 3.11 caches whether they run.
         self.suspend_hooks = partial(capi.enter_tracing, self.address)
+        self._cell = CellType()
+        self._cell_word = capi.words(id(self._cell) + capi.HEADER, 1)
         self._local = self.words[_LOCAL_KEY:] if _LOCAL_KEY else [0, 0]
         # Each of these is true while its field is set, and testing one costs no call.
         profile: object = self._flag(PROFILE_FUNCTION)
@@ -125,7 +128,7 @@ class MovableState:
     def put(self, saved: Saved) -> None:
         data, hooks = saved
         if (strays := self._swap_data(data)) != _BLANK:
-            _release(strays)
+            self._release(strays)
         if hooks is not None:
             self._put_hooks(hooks)
 
@@ -173,13 +176,15 @@ class MovableState:
     def clear_data(self) -> None:
         """Release an ending thread's locals. It runs their finalizers, so call it in no section."""
         while (data := self._swap_data(_BLANK)) != _BLANK:
-            _release(data)
+            self._release(data)
 
-
-@atomic_step
-def _release(pointers: _Data) -> None:
-    for pointer in filter(None, reversed(pointers)):
-        capi.decref(pointer)
+    @atomic_step
+    def _release(self, pointers: _Data) -> None:
+        """A cell takes each reference over. From 3.15 a ctypes call would run audit hooks, and one
+        that used a `threading.local` would leave more to release each time."""
+        for pointer in filter(None, reversed(pointers)):
+            self._cell_word[0] = pointer
+            del self._cell.cell_contents
 
 
 def _check_layout() -> None:
