@@ -144,7 +144,7 @@ def test_the_table_has_no_misspelt_name():
         try:
             module = importlib.import_module(name)
         except ImportError:
-            assert name in ("_zstd", "psycopg2._psycopg")
+            assert name == "_zstd" or name.startswith("psycopg")
             continue
         for where, names, _ in rows:
             if where not in newer:

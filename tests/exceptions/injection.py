@@ -20,6 +20,16 @@ class InjectedError(Exception):
     pass
 
 
+_swallowed = []
+
+
+def _on_unraisable(report):
+    """A finalizer may happen to run during a call, and CPython drops what is raised inside one."""
+    if report.exc_type is not InjectedError:
+        return sys.__unraisablehook__(report)
+    _swallowed.append(report.exc_traceback.tb_frame.f_globals["__name__"])
+
+
 def _point():
     """CPython runs signal handlers on entering a function."""
 
@@ -52,6 +62,7 @@ def _signal(n, call, before_raising):
             retrip[number]
 
     signals._set_in_c(number, count)
+    sys.unraisablehook, _swallowed[:] = _on_unraisable, []
     try:
         try:
             retrip[number]
@@ -60,6 +71,8 @@ def _signal(n, call, before_raising):
             del active[:]
         _point()
     except InjectedError:
+        return True
+    if _swallowed and not _swallowed[0].startswith("vthreads"):
         return True
     assert not raised and n > 0, "the signal's exception was lost"
     return False
@@ -84,6 +97,7 @@ def _hook(install, n, call, trial):
         return hook
 
     trial.from_a_hook = True
+    sys.unraisablehook, _swallowed[:] = _on_unraisable, []
     try:
         install(hook)
         call()
@@ -92,8 +106,8 @@ def _hook(install, n, call, trial):
         return True
     finally:
         install(None)
-    assert n > 0, "the hook's exception was lost"
-    return False
+    assert n > 0 or _swallowed, "the hook's exception was lost"
+    return n <= 0
 
 
 trace_hook = partial(_hook, sys.settrace)
