@@ -8,10 +8,14 @@ it back before users' code runs again. A process without a limit pays nothing fo
 import resource
 from mmap import MAP_PRIVATE, mmap
 
+from vthreads._config import FREE_THREADED
 from vthreads._cpython.patching import original
 
 _SWITCH = 64 << 10  # This is many times the C stack of a usual thread.
-_BLOCK, _BLOCKS = 4 << 10, 256  # Small blocks can be taken back around what a switch has kept.
+# Small blocks can be taken back around what a switch has kept. The free-threaded allocator reuses
+# a block only for another of its size, so there each is as large as a switch is checked for.
+_BLOCK = _SWITCH // 4 if FREE_THREADED else 4 << 10
+_BLOCKS = (1 << 20) // _BLOCK
 _THREAD = 24 << 10  # A new thread needs about this much address space.
 _MARGIN = 2 << 20  # New threads leave this much to those that exist.
 
