@@ -4,7 +4,7 @@ Every case queues a branch of one waiter, so the first partner to wake that excl
 """
 
 from random import Random
-from typing import TypeVar, cast
+from typing import TypeVar
 
 from vthreads._concurrent.channel import CLOSED, Branch, Case
 from vthreads._core import Waiter, atomic, atomic_step, current_host
@@ -44,7 +44,9 @@ def select(*cases: Case[T], timeout: float | None = None) -> tuple[int, T]:
         outcome = _select_once(cases, order, deadline)
         if outcome is None:
             raise TimeoutError(f"no case of select() was ready in {timeout} s")
-        index, parcel = cast("tuple[int, tuple[T]]", outcome)
+        # `cast` is a call, in which a signal handler could raise and lose the item.
+        taken: tuple[int, tuple[T]] = outcome  # type: ignore[assignment]
+        index, parcel = taken
         if parcel is not CLOSED:  # Otherwise look again, since a send may have come first.
             return index, parcel[0]
 
