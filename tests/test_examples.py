@@ -25,11 +25,13 @@ def run(*command, **options):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
 def test_an_example_runs(path):
     assert run(sys.executable, path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("block", BLOCKS.values(), ids=BLOCKS)
 def test_a_block_of_the_manual_runs(block, tmp_path):
     (tmp_path / "example.py").write_text(block)
@@ -51,6 +53,7 @@ def test_links_between_pages_lead_somewhere():
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 
+@pytest.mark.slow
 def test_the_demo_serves_all_its_clients_on_a_few_os_threads():
     output = run(sys.executable, DEMO, "--only", "virtual")
     assert "5000 of 5000 bodies right" in output
@@ -64,6 +67,7 @@ def test_the_demo_copes_with_a_low_open_file_limit():
     assert output.count("300 of 300 bodies right") == 2 and "open-file limit" in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("client", ["urllib", "requests"])
 def test_the_demos_job_over_tls(client):
     def script():

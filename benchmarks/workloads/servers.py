@@ -112,7 +112,8 @@ def gunicorn_waiting(run: Run) -> Figures:
 @benchmark(
     "gunicorn, 1% of requests computing for 200 ms",
     WORKERS,
-    *[Ahead(peer, 1) for peer in WORKERS[1:]],
+    *[Ahead(peer, 2 if peer == "gevent" else 1) for peer in WORKERS[1:]],
+    Ahead("gevent", 0.7, "heavy requests/s"),
     patch=False,
     rounds=3,
 )

@@ -41,6 +41,7 @@ def test_requests_shares_a_session_over_tls(package, alone, url, tls):
             assert_echoed(alone, lambda body: session.post(url, body, timeout=PATIENCE))
 
 
+@pytest.mark.slow
 def test_httpx_shares_a_client_over_tls(package, alone, url, tls):
     httpx = package("httpx")
     with httpx.Client(

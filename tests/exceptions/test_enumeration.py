@@ -10,25 +10,29 @@ from tests.exceptions import injection
 from tests.exceptions.operations import OPERATIONS
 from tests.support import ROOT, environment, program
 
-pytestmark = pytest.mark.timeout(300)
+
+BRIEF = [
+    "with_a_held_lock-lock",
+    "get_from_a_producer-queue",
+    "receive_from_a_channel-select",
+    "start_a_thread-plain",
+    "write_to_a_file-binary",
+]
 
 
-@pytest.fixture(scope="module")
-def outcomes():
-    """By operation and way: how many places there were, or else a traceback."""
-    command = [sys.executable, "-X", "faulthandler", "-m", "tests.exceptions"]
+@pytest.mark.parametrize(
+    "name", [n if n in BRIEF else pytest.param(n, marks=pytest.mark.slow) for n in OPERATIONS]
+)
+def test_an_exception_can_come_anywhere(name):
+    command = [sys.executable, "-X", "faulthandler", "-m", "tests.exceptions", name]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=environment())
     assert done.returncode in (0, 1), done.stderr
-    rows = map(json.loads, done.stdout.splitlines())
-    return {(name, way): outcome for name, way, outcome in rows}
-
-
-@pytest.mark.parametrize("name", OPERATIONS)
-def test_an_exception_can_come_anywhere(outcomes, name):
+    # Each outcome is how many places there were, or else a traceback.
+    outcomes = {way: outcome for _, way, outcome in map(json.loads, done.stdout.splitlines())}
     for way in (*injection.ON_MAIN, *injection.ON_VIRTUAL):
-        if not isinstance(outcomes[name, way], int):
-            pytest.fail(f"{way}: {outcomes[name, way]}", pytrace=False)
-    assert outcomes[name, "signal"] > 0
+        if not isinstance(outcomes[way], int):
+            pytest.fail(f"{way}: {outcomes[way]}", pytrace=False)
+    assert outcomes["signal"] > 0
 
 
 @pytest.mark.parametrize("way", ["signal", "trace hook", "recursion"])

@@ -70,6 +70,7 @@ def test_an_extension_whose_module_has_its_own_class_is_found_without_asking_it(
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "guarded", module)
         found = loaded.extension_modules()
+    module.__class__ = types.ModuleType  # CPython has listed it too, and other tests look there.
     assert found["guarded"] == path
 
 

@@ -46,7 +46,9 @@ def explore(name, options):
     if options.plant:
         FAULTS[options.plant]()
     scenario, began = SCENARIOS[name], time.process_time()
-    bound = scenario.quick if options.preemptions is None else options.preemptions
+    bound = scenario.quick
+    if options.preemptions is not None and bound is not None:  # Others have too many schedules.
+        bound = options.preemptions
     explorer = Explorer(scenario)
     try:
         if options.replay:

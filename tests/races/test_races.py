@@ -20,10 +20,16 @@ def explore(*arguments):
     )
 
 
-@pytest.fixture(scope="module")
-def reports():
+SEARCHES = [
+    pytest.param(["--preemptions", "0", "--samples", "3"], id="brief"),
+    pytest.param(["--samples", "30"], id="thorough", marks=pytest.mark.slow),
+]
+
+
+@pytest.fixture(scope="module", params=SEARCHES)
+def reports(request):
     """By scenario. They are explored together, since that uses every core."""
-    done = explore("--samples", "30")
+    done = explore(*request.param)
     assert not done.stderr
     _, *parts = re.split(r"^(\w+): (?=passed|FAILED)", done.stdout, flags=re.MULTILINE)
     return dict(zip(parts[::2], parts[1::2], strict=True))
