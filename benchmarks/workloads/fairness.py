@@ -142,7 +142,7 @@ def offloaded(run: Run) -> Figures:
 def pinned(run: Run) -> Figures:
     """A new thread beside a 2 s call; then ten threads with the target that has pinned."""
     vthreads = run.library
-    vthreads.configure(parallelism=1)
+    vthreads.configure(parallelism=1, native=False)  # A gate would hand the call off.
     vthreads.patch_all()
     logging.getLogger("vthreads").disabled = True
     entered = threading.Event()
