@@ -379,12 +379,18 @@ def write_to_a_file(trial, mode):
         assert os.fstat(file.fileno()).st_size in (1, 2, 3 * trial.from_a_hook)
 
 
+def _waiting_in_the_runtime(call):
+    """Outside a timeout block the main thread would wait in C, where no partner can see it."""
+    with vthreads.timeout(PATIENCE):
+        yield call
+
+
 @operation
 def read_a_line_from_a_pipe(trial):
     reader, writer = os.pipe()
     with open(reader, "rb") as source, io.FileIO(writer, "w") as sink:
         sender = trial.partner(partial(sink.write, b"first\n"))
-        yield source.readline
+        yield from _waiting_in_the_runtime(source.readline)
         sender.result()
         sink.write(b"second\n")
         assert trial.elsewhere(source.readline) in (b"first\n", b"second\n")
@@ -396,14 +402,7 @@ def receive_from_a_socket(trial, timeout):
     with ours, theirs:
         ours.settimeout(timeout)
         sender = trial.partner(partial(theirs.sendall, b"1"))
-
-        def receive():
-            with vthreads.timeout(PATIENCE):  # Without this the main thread would wait in C.
-                ours.recv(1)
-
-        yield receive
-        if trial.from_a_hook:
-            del vthreads._core.current_task().scopes[:-1]
+        yield from _waiting_in_the_runtime(partial(ours.recv, 1))
         sender.result()
         theirs.sendall(b"2")
         assert trial.elsewhere(ours.recv, 9) in (b"12", b"2")
