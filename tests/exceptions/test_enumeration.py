@@ -10,7 +10,6 @@ from tests.exceptions import injection
 from tests.exceptions.operations import OPERATIONS
 from tests.support import ROOT, environment, program
 
-
 BRIEF = [
     "with_a_held_lock-lock",
     "get_from_a_producer-queue",
