@@ -40,7 +40,7 @@ def descendants(classes: Iterable[type]) -> list[type]:
 
 def classes_among(objects: Iterable[object]) -> list[type]:
     """This is not `isinstance`, which a proxy could answer with code of its own."""
-    return [cast(type, each) for each in objects if issubclass(type(each), type)]
+    return cast("list[type]", [each for each in objects if issubclass(type(each), type)])
 
 
 def ancestors(classes: Iterable[type]) -> list[type]:

@@ -10,7 +10,7 @@ import struct
 from types import ModuleType
 
 from vthreads._os import elf
-from vthreads._os.loaded import Library
+from vthreads._os.loaded import Library, offsets_of
 
 _POINTER = struct.Struct("P")
 _LARGEST_SEARCH = 64 << 20  # A library's pointers to CPython lie early in its data.
@@ -47,7 +47,7 @@ def install(compiled: ModuleType, library: Library) -> None:
         for span in library.data() if names else ():
             data = ctypes.string_at(span.start, min(len(span), _LARGEST_SEARCH))
             for name in names:
-                pointer, offset = _pointer_to(name), -1
-                while pointer and (offset := data.find(pointer, offset + 1)) >= 0:
+                pointer = _pointer_to(name)
+                for offset in offsets_of(pointer, data) if pointer else ():
                     if (span.start + offset) % _POINTER.size == 0:
                         compiled.stand_in(span.start + offset, _ROLES[name])

@@ -75,7 +75,7 @@ def _parse(read_at: libc.ReadAt) -> Elf:
         return exactly(holders[0].offset + address - holders[0].address, size)
 
     def name_at(offset: int) -> str:
-        return strings[offset : strings.index("\0", offset)]
+        return strings[offset : strings.index(0, offset)].decode("latin-1")
 
     header = exactly(0, _HEADER.size)
     if not header.startswith(_MAGIC):
@@ -87,7 +87,7 @@ def _parse(read_at: libc.ReadAt) -> Elf:
     entries = list(_DYNAMIC.iter_unpack(exactly(dynamic.offset, dynamic.file_size)))
     del entries[[tag for tag, _ in entries].index(_DT_NULL) :]
     tags = dict(entries)
-    strings = at_address(tags[_DT_STRTAB], tags[_DT_STRSZ]).decode("latin-1")  # keeps offsets
+    strings = at_address(tags[_DT_STRTAB], tags[_DT_STRSZ])
 
     # The second word of a GNU hash table counts the symbols that it leaves out, which come first
     # and include every import. In the older kind of table that word counts all symbols.

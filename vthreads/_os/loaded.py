@@ -215,12 +215,20 @@ def pointed_into(library: Library, extensions: Iterable[Library]) -> Iterator[Li
             yield other
 
 
+def offsets_of(wanted: bytes, contents: bytes) -> Iterator[int]:
+    """Where part of an address occurs in a library's data."""
+    # A search for bytes that end in zeros would stop at every zero.
+    start, found = wanted.rstrip(b"\0") or wanted, -1
+    while (found := contents.find(start, found + 1)) >= 0:
+        if contents.startswith(wanted, found):
+            yield found
+
+
 def _words_within(contents: bytes, span: range) -> Iterator[int]:
     """It searches for the words' upper bytes, which is far quicker than reading every word."""
     skipped = _LOWER_BYTES if sys.byteorder == "little" else 0
     for upper in range(span.start >> 8 * _LOWER_BYTES, (span.stop >> 8 * _LOWER_BYTES) + 1):
-        wanted, found = upper.to_bytes(_WORD - _LOWER_BYTES, sys.byteorder), -1
-        while (found := contents.find(wanted, found + 1)) >= 0:
+        for found in offsets_of(upper.to_bytes(_WORD - _LOWER_BYTES, sys.byteorder), contents):
             if (start := found - skipped) % _WORD == 0:
                 word = int.from_bytes(contents[start : start + _WORD], sys.byteorder)
                 if word in span:
