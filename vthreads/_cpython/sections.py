@@ -72,7 +72,7 @@ def is_atomic_at(frame: FrameType | None) -> bool:
 
 @atomic_step
 def _thread_state_despite_audit_hooks() -> int:
-    """From 3.15 a ctypes call runs audit hooks. A section inside such a hook gets a blank state,
+    """From 3.14 a ctypes call runs audit hooks. A section inside such a hook gets a blank state,
     since asking again would recurse without end."""
     ident = get_ident()
     if ident in _asking:
@@ -139,7 +139,7 @@ _GLOBALS = {
     "_ALL_INTS": _ALL_INTS,
     "_current_thread_state": (
         _thread_state_despite_audit_hooks
-        if sys.version_info >= (3, 15)
+        if sys.version_info >= (3, 14)
         else capi.current_thread_state
     ),
     "_enter_tracing": capi.enter_tracing,
