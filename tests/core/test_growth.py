@@ -45,16 +45,18 @@ def test_garbage_whose_finalizers_log_does_not_pile_up():
     def _():
         import logging
         import os
+        import sys
 
         import vthreads
 
         vthreads.patch_all()
         logging.basicConfig(filename=os.devnull, level=logging.INFO)
+        size = 100 if "t" in sys.abiflags else 10  # That build lets a share of the heap be garbage.
         freed = []
 
         class Request:
             def __init__(self):
-                self.cycle = [self, *([] for _ in range(10))]
+                self.cycle = [self, *([] for _ in range(size))]
 
             def __del__(self):
                 logging.info("closing")

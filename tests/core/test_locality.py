@@ -16,6 +16,7 @@ def after_brief_threads(monkeypatch):
     """It calls a function on one of two carriers, once that has begun to keep its children."""
     monkeypatch.setattr(carrier, "BRIEF", 1.0)
     monkeypatch.setattr(pool, "_LONG_SPAWNING", PATIENCE)
+    monkeypatch.setattr(pool, "_LONG_TURN", PATIENCE)  # A carrier that lacks a core is not robbed.
 
     def parent(fn):
         until(lambda: results([vthreads.spawn(int)]) and current_host().keeps_children)

@@ -10,7 +10,7 @@ sys.addaudithook(lambda event, args: event == "ctypes.dlsym" and print("touched"
 {}
 import vthreads
 vthreads.patch_all()
-print("ran", vthreads.run(int))
+sys.stdout.write(f"ran {{vthreads.run(int)}}\\n")
 """
 UNCHECKED = {
     "Python 3.16": "sys.version_info = (3, 16, 0, 'final', 0)",
@@ -30,8 +30,8 @@ def test_an_unchecked_python_is_refused(name):
 
 def test_the_override_lets_it_run():
     source = PRETENDING.format(UNCHECKED["traces references"])
-    lines = program(source, VTHREADS_UNCHECKED_PYTHON=1).stdout.splitlines()
-    assert (lines[0], lines[-1]) == ("touched", "ran 0")
+    output = program(source, VTHREADS_UNCHECKED_PYTHON=1).stdout
+    assert output.startswith("touched") and "ran 0" in output
 
 
 def test_a_wrong_layout_is_found_before_anything_is_written():

@@ -9,7 +9,7 @@ import time
 
 from tests.races.baton import Run
 from vthreads._cpython import capi, interpreter, sections, signals, tripwire
-from vthreads._os import poller, unpatched
+from vthreads._os import poller, thread_usage, unpatched
 
 _RealPoller, _real_poll, _real_select = poller.new_poller, unpatched.poll, unpatched.select.select
 _DAY = 86400  # A wait with no deadline is made of waits this long.
@@ -177,6 +177,10 @@ def install():
         id(unpatched.poll): poll,
         id(capi.current_thread_state): current_thread_state,
         id(tripwire.Tripwire): Tripwire,
+        id(thread_usage.of): lambda native_id: None,
+        id(thread_usage.queued): lambda native_id: 0.0,
+        id(thread_usage.of_process): thread_usage.Usage,
+        id(thread_usage.own_sleeps): int,
     }
     # Sections would turn the explorer's trace hook off, so each thread's go to blank memory.
     sections._cached.clear()

@@ -180,7 +180,7 @@ class MovableState:
 
     @atomic_step
     def _release(self, pointers: _Data) -> None:
-        """A cell takes each reference over. From 3.15 a ctypes call would run audit hooks, and one
+        """A cell takes each reference over. From 3.14 a ctypes call would run audit hooks, and one
         that used a `threading.local` would leave more to release each time."""
         for pointer in filter(None, reversed(pointers)):
             self._cell_word[0] = pointer

@@ -25,6 +25,7 @@ from vthreads._cpython.threads import stdlib
 from vthreads._errors import Interrupted
 from vthreads._os.unpatched import get_ident
 from vthreads._patch.imports import when_imported
+from vthreads._threads.process import is_runtimes_own
 
 
 def _programs_own(frame: FrameType | None) -> FrameType | None:
@@ -40,12 +41,11 @@ def _current_frames(original: Callable[[], dict[int, FrameType]]) -> Callable[..
         running[get_ident()] = sys._getframe(1)
         found = {}
         for ident, frame in innermost_frames(running).items():
-            if own := _programs_own(frame):
-                found[ident] = own
-            elif task := runtime.find(ident):  # It has not started, or its call is compensated.
-                found[ident] = _programs_own(parked_frame(task)) or frame
-            elif ident in stdlib._active:  # Otherwise it is one of the runtime's own OS threads.
-                found[ident] = frame
+            own = _programs_own(frame)
+            if task := runtime.find(ident):  # It may not have started, or be in a compensated call.
+                found[ident] = own or _programs_own(parked_frame(task)) or frame
+            elif ident in stdlib._active or not is_runtimes_own(ident, frame):
+                found[ident] = own or frame
         return found
 
     return current_frames
