@@ -2,9 +2,10 @@
 
 from types import ModuleType
 
+from vthreads._core import lingering
 from vthreads._core.current import hosts
 from vthreads._core.parking_lot import ParkingLot, join
-from vthreads._core.runtime import next_ident
+from vthreads._core.runtime import runtime
 from vthreads._core.scheduler import carrier
 from vthreads._core.scheduler.reactor import Reactor
 from vthreads._core.scheduler.run_queues import RunQueues
@@ -40,8 +41,10 @@ def start(compiled: ModuleType, objects: dict[str, object]) -> None:
         "discard_waiter": ParkingLot.discard,
         "holds": frames.holds,
         "hosts": hosts,
+        "ident_batches": runtime.idents._batches,
+        "ident_count": runtime.idents._count,
+        "ident_in_new_batch": runtime.idents.in_new_batch,
         "make_calls_on_mount": _make_calls_on_mount,
-        "next_ident": next_ident,
         "nothing": (),
         "unfinished": fronts.UNFINISHED,
         "wait": fronts.copy_of(Waiter.wait),
@@ -51,3 +54,4 @@ def start(compiled: ModuleType, objects: dict[str, object]) -> None:
     fronts.put_in_front(Waiter.wait, compiled.path("wait"))
     fronts.put_in_front(join, compiled.path("join"))
     carrier.chain_in_c = compiled.path("chain")
+    lingering.spin_in_c = compiled.linger

@@ -37,7 +37,10 @@ class Idents:
         try:
             return self._batches[count >> self._bits][count & self._mask]
         except KeyError:
-            return self._open_batch(count >> self._bits)[count & self._mask]
+            return self.in_new_batch(count)
+
+    def in_new_batch(self, count: int) -> int:
+        return self._open_batch(count >> self._bits)[count & self._mask]
 
     @property
     def given(self) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
+from vthreads._core import lingering
 from vthreads._core.task import GONE, Host, Task, Wait
 from vthreads._core.waiter import FileWaiter
 from vthreads._cpython import signals
@@ -60,6 +61,7 @@ class PlatformHost(Host):
 
     def wake(self) -> bool:
         self._signal.send()
+        lingering.answer_expected = True
         bell = self._bell
         if bell is not None:
             bell.ring()
@@ -71,6 +73,7 @@ class PlatformHost(Host):
     def block(self, waiter: Wait | None, deadline: float | None) -> None:
         self.task.since = monotonic()
         if not isinstance(waiter, FileWaiter) or not waiter.files:
+            lingering.as_platform_thread()
             call_out(_wait, self._signal.bare_wait, 1, deadline)
             return
         outer = self._bell

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vthreads import _core
-from vthreads._core import Pool, Task, atomic, current_host, next_ident, runtime
+from vthreads._core import Pool, Task, TaskState, atomic, current_host, next_ident, runtime
 from vthreads._cpython.thread_state import set_trace
 from vthreads._cpython.threads import INHERITS_CONTEXT, given_context, stdlib
 from vthreads._errors import Interrupted, Serialized, interruption, is_forced
@@ -25,6 +25,7 @@ from vthreads._threads.inheritance import first_context
 STARTED = threading.Event()  # It stands in for each started thread's own, which is a kilobyte.
 STARTED.set()
 _INTERRUPTED = "_vthreads_interrupted"  # This field notes an interrupt from before the start.
+_DONE = TaskState.DONE
 
 start_platform = atomic(threading.Thread.start)
 _join_platform = threading.Thread.join
@@ -118,9 +119,10 @@ def own_task(thread: threading.Thread) -> Task | None:
 
 
 def join(thread: threading.Thread, timeout: float | None = None) -> None:
-    task = own_task(thread)
+    # Calls to `own_task` and `done` would double the cost of joining a thread that has ended.
+    task: Task | None = getattr(thread, "_vthreads_task", None)
     if task is not None and timeout is None and task.virtual:
-        return None if task.done else _core.join(task)
+        return None if task.state >= _DONE else _core.join(task)
     host = current_host()
     if task is None and not host.cooperative:
         return _join_platform(thread, timeout)

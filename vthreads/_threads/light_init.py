@@ -42,7 +42,10 @@ def init(
     self._name = name
     self._args = args
     self._kwargs = {} if kwargs is None else kwargs
-    self._daemonic = launch.is_daemon(current_task()) if daemon is None else daemon
+    if daemon is None:
+        parent = current_task()
+        daemon = launch.is_daemon(parent) if parent.carrier is None else parent.daemon
+    self._daemonic = daemon
     self._ident = None
     self._initialized = True
     self._stderr = sys.stderr

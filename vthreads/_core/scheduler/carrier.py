@@ -22,7 +22,7 @@ from typing import NoReturn, Protocol
 from greenlet import getcurrent, greenlet
 
 from vthreads._config import PoolSettings
-from vthreads._core import lifecycle, notices
+from vthreads._core import lifecycle, lingering, notices
 from vthreads._core.current import hosts
 from vthreads._core.monitor import collector
 from vthreads._core.monitor.standby import standby
@@ -427,6 +427,8 @@ class Carrier(Host):
 
     def _idle(self, timeout: float | None) -> bool:
         """Steal, or sleep until there is work. Return False to retire."""
+        if lingering.as_carrier():
+            return True
         reactor = self.reactor
         self.sleeping = True
         # Whoever adds work checks `sleeping` afterwards, so one of us sees the other.

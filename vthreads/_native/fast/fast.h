@@ -35,7 +35,8 @@
     X(Thread) X(Waiter) X(deque) X(append) X(popleft) X(declined) X(unfinished) \
     X(GONE) X(QUEUED) X(STARTED) X(SENT) X(ENOUGH_LINES) X(STARTED_EVENT) \
     X(hosts) X(holds) X(calls_on_mount) X(make_calls_on_mount) X(wait) X(discard_waiter) \
-    X(blank_task) X(next_ident) X(threading) X(run_thread) X(run_with) X(take_early_interrupt) \
+    X(blank_task) X(ident_batches) X(ident_count) X(ident_in_new_batch) \
+    X(threading) X(run_thread) X(run_with) X(take_early_interrupt) \
     X(queue_put) X(queue_get) X(queue_size) X(withdraw) X(fileno) X(timeout_in_c) X(send_rest) \
     X(always_inherited) X(MARK) X(BRIEF) X(DONE) X(nothing)
 
@@ -46,7 +47,7 @@
     X(_vthreads_interrupted) X(_vthreads_task) X(_waiters) X(_wake_next) X(add) X(block) \
     X(is_shutdown) X(item) X(maxsize) X(not_empty) X(not_full) X(open) X(pinning_targets) X(queue) \
     X(quota) X(release) X(gr_context) X(wake_joiners) \
-    X(sleep) X(unfinished_tasks) X(wake)
+    X(sleep) X(start) X(unfinished_tasks) X(wake)
 
 /* Each fast path, with its number of arguments. */
 #define PATHS(X) \
@@ -163,9 +164,13 @@ int wake(PyObject *waiter, PyObject *value);
 int wake_first(PyObject *waiters, PyObject *value);
 
 /* lock.c */
+bool is_free(PyObject *lock);
 int take(PyObject *lock, PyObject *task);
 int unlock(PyObject *lock);
 int unlock_reentrant(PyObject *lock, PyObject *task);
+
+/* linger.c */
+PyObject *linger(PyObject *module, PyObject *seconds);
 
 /* guard.c */
 PyObject *call_guarded(PyObject *method, bool counts_lines, PyObject *const *args, size_t count);

@@ -245,6 +245,7 @@ static PyMethodDef functions[] = {
     {"connect", connect, METH_O, "connect(objects): learn the runtime's classes. Call it first."},
     {"path", path, METH_VARARGS, "path(name, python=None): one fast path, as a callable."},
     {"guard", guard, METH_VARARGS, "guard(method, python, counts_lines): a stream's method."},
+    {"linger", linger, METH_O, "linger(seconds): spin until another thread calls this too."},
     {0},
 };
 

@@ -1,10 +1,15 @@
-/* `put` and `get` of a plain `queue.Queue`, under its own mutex and with its own conditions. */
+/* `put` and `get` of a plain `queue.Queue`, under its own mutex and with its own conditions.
+ *
+ * With the GIL it is enough that the mutex is free, because nothing here can let another thread run
+ * before the last step, which is to wake one.
+ */
 
 #include "fast.h"
 
 /* The attributes of a queue. Each is owned, or NULL. */
 typedef struct {
     PyObject *attributes, *not_empty, *mutex;
+    bool holds_mutex;
 } Queue;
 
 static void close_queue(Queue *queue) {
@@ -29,6 +34,15 @@ static PyObject *field_of(PyObject *condition, PyObject *key, PyObject *class) {
     return NULL;
 }
 
+static int take_mutex(const Caller *caller, Queue *queue) {
+    queue->holds_mutex = !HAS_GIL;
+    return HAS_GIL ? is_free(queue->mutex) : take(queue->mutex, caller->task);
+}
+
+static int release_mutex(const Queue *queue) {
+    return queue->holds_mutex ? unlock(queue->mutex) : 0;
+}
+
 /* Return 1 if the queue is a plain one, and its mutex has been taken. */
 static int open_queue(const Caller *caller, PyObject *object, Queue *queue) {
     if (!IS(object, Queue))
@@ -37,7 +51,7 @@ static int open_queue(const Caller *caller, PyObject *object, Queue *queue) {
         return -1;
     queue->not_empty = item_of(queue->attributes, name.not_empty);
     queue->mutex = field_of(queue->not_empty, name._lock, the.Lock);
-    return queue->mutex ? take(queue->mutex, caller->task) : 0;
+    return queue->mutex ? take_mutex(caller, queue) : 0;
 }
 
 static bool is_shut_down(const Queue *queue) {
@@ -77,7 +91,7 @@ PyObject *fast_queue_put(const Caller *caller, PyObject *const *args) {
     if (taken <= 0)
         return taken ? NULL : DECLINED;
     Owned result = put_locked(&queue, args[1], args[3]);
-    return unlock(queue.mutex) < 0 ? NULL : Py_XNewRef(result);
+    return release_mutex(&queue) < 0 ? NULL : Py_XNewRef(result);
 }
 
 /* If the caller must wait, this queues a `waiter` for it and returns None. */
@@ -91,9 +105,8 @@ static PyObject *get_locked(const Caller *caller, const Queue *queue, bool may_w
         Owned producers = field_of(not_full, name._waiters, the.deque);
         if (!producers || !has_method(queue, name._get, the.queue_get))
             return DECLINED;
-        if (wake_first(producers, Py_True) < 0)
-            return NULL;
-        return PyObject_Vectorcall(the.popleft, &items, 1, NULL);
+        Owned item = PyObject_Vectorcall(the.popleft, &items, 1, NULL);
+        return item && wake_first(producers, Py_True) >= 0 ? Py_NewRef(item) : NULL;
     }
     Owned consumers = field_of(queue->not_empty, name._waiters, the.deque);
     if (!may_wait || !consumers || is_shut_down(queue) || !is_calm(caller->task))
@@ -108,7 +121,7 @@ PyObject *fast_queue_get(const Caller *caller, PyObject *const *args) {
     while (taken > 0) {
         Owned waiter = NULL;
         Owned result = get_locked(caller, &queue, args[1] == Py_True, &waiter);
-        if (unlock(queue.mutex) < 0 || !result)
+        if (release_mutex(&queue) < 0 || !result)
             return NULL;
         if (!waiter)
             return Py_NewRef(result);
@@ -116,9 +129,11 @@ PyObject *fast_queue_get(const Caller *caller, PyObject *const *args) {
             clean_up(the.withdraw, queue.not_empty, waiter);
             return NULL;
         }
-        taken = take(queue.mutex, caller->task);
-        if (!taken)
+        taken = take_mutex(caller, &queue);
+        if (!taken) {
             taken = clean_up(name._acquire_regardless, queue.mutex, NULL) < 0 ? -1 : 1;
+            queue.holds_mutex = true;
+        }
     }
     return taken ? NULL : DECLINED;
 }

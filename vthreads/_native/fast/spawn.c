@@ -2,11 +2,25 @@
 
 #include "fast.h"
 
+enum { IDENT_BITS = 20, IDENT_STEP = 8 }; /* These are as in `_core/idents.py`. */
+
+static PyObject *next_ident(void) {
+    Owned count = PyIter_Next(the.ident_count);
+    long number = count ? PyLong_AsLong(count) : 0;
+    Owned batch = count ? PyLong_FromLong(number >> IDENT_BITS) : NULL;
+    Owned mapping = batch ? item_of(the.ident_batches, batch) : NULL;
+    if (!mapping)
+        return batch ? PyObject_CallOneArg(the.ident_in_new_batch, count) : NULL;
+    Owned start = PyObject_GetAttr(mapping, name.start);
+    long offset = number % (1 << IDENT_BITS) * IDENT_STEP;
+    return start ? PyLong_FromLong(PyLong_AsLong(start) + offset) : NULL;
+}
+
 /* `Task(...)`. The fields that it is not given begin as those of a blank task. */
 static PyObject *new_task(PyObject *thread, PyObject *fn, PyObject *args, PyObject *target,
                           PyObject *daemon) {
     PyTypeObject *class = (PyTypeObject *)the.Task;
-    Owned ident = PyObject_CallNoArgs(the.next_ident);
+    Owned ident = next_ident();
     Owned joiners = ident ? PyList_New(0) : NULL;
     PyObject *task = joiners ? PyType_GenericAlloc(class, 0) : NULL;
     if (!task)
