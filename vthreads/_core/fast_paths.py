@@ -5,6 +5,7 @@ from types import ModuleType
 from vthreads._core import lingering
 from vthreads._core.current import hosts
 from vthreads._core.parking_lot import ParkingLot, join
+from vthreads._core.platform_host import PlatformHost
 from vthreads._core.runtime import runtime
 from vthreads._core.scheduler import carrier
 from vthreads._core.scheduler.reactor import Reactor
@@ -25,6 +26,7 @@ def start(compiled: ModuleType, objects: dict[str, object]) -> None:
     own = {
         "Carrier": carrier.Carrier,
         "Host": Host,
+        "PlatformHost": PlatformHost,
         "Reactor": Reactor,
         "RunQueues": RunQueues,
         "Task": Task,

@@ -8,6 +8,7 @@ loaded for the first library that may need it, so a program that has none pays n
 import _imp
 import contextlib
 import ctypes
+import functools
 import os
 import platform
 import sys
@@ -97,6 +98,7 @@ def _settle(outcome: ModuleType | str) -> ModuleType | str:
         return _outcome
 
 
+@functools.cache
 def parts_of(extension: Library) -> list[Library]:
     """An extension, and the libraries that it links which can hold entry points for CPython."""
     found, parts = [extension], [extension]
@@ -224,8 +226,9 @@ def _gate_import(name: str, path: str, module: object) -> None:
             compiled.gate(pointers.holders())
         else:
             # CPython itself readies a class's bases, and Python code may have derived from it.
-            derived = pointers.descendants(pointers.classes_among(made))
-            bases = pointers.ancestors(pointers.classes_among([*made, *vars(module).values()]))
+            classes = pointers.classes_among(made)
+            derived = pointers.descendants(classes)
+            bases = pointers.ancestors(classes + pointers.classes_among([*vars(module).values()]))
             compiled.gate([module, *made, *derived, *bases])
 
 

@@ -75,7 +75,7 @@ def _parse(read_at: libc.ReadAt) -> Elf:
         return exactly(holders[0].offset + address - holders[0].address, size)
 
     def name_at(offset: int) -> str:
-        return strings[offset : strings.index(0, offset)].decode("latin-1")
+        return strings[offset : strings.index("\0", offset)]
 
     header = exactly(0, _HEADER.size)
     if not header.startswith(_MAGIC):
@@ -87,17 +87,21 @@ def _parse(read_at: libc.ReadAt) -> Elf:
     entries = list(_DYNAMIC.iter_unpack(exactly(dynamic.offset, dynamic.file_size)))
     del entries[[tag for tag, _ in entries].index(_DT_NULL) :]
     tags = dict(entries)
-    strings = at_address(tags[_DT_STRTAB], tags[_DT_STRSZ])
+    strings = at_address(tags[_DT_STRTAB], tags[_DT_STRSZ]).decode("latin-1")  # keeps offsets
 
     # The second word of a GNU hash table counts the symbols that it leaves out, which come first
     # and include every import. In the older kind of table that word counts all symbols.
     (count,) = _HASH.unpack(at_address(tags.get(_DT_GNU_HASH) or tags[_DT_HASH], _HASH.size))
     symbols = _SYMBOL.iter_unpack(at_address(tags[_DT_SYMTAB], count * _SYMBOL.size))
-    imported = {name: info & 0xF for name, info, section in symbols if name and not section}
+    imported = {
+        strings[name : strings.index("\0", name)]: info & 0xF
+        for name, info, section in symbols
+        if name and not section
+    }
     return Elf(
         soname=name_at(tags[_DT_SONAME]) if _DT_SONAME in tags else None,
         needed=tuple(name_at(value) for tag, value in entries if tag == _DT_NEEDED),
-        imports=frozenset(map(name_at, imported)),
+        imports=frozenset(imported),
         has_thread_locals=any(each.type == _PT_TLS for each in segments)
         or _STT_TLS in imported.values(),
         segments=loaded,

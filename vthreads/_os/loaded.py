@@ -46,6 +46,7 @@ class Library:
         self._offset = offset  # in the file, of the first range of code
         self._read_as = path  # a deleted file's successor must not be read in its place
         self._elf: elf.Elf | None = None
+        self._data: list[range] | None = None
 
     def __repr__(self) -> str:
         return f"<Library {self.path}>"
@@ -61,12 +62,16 @@ class Library:
 
     def data(self) -> list[range]:
         """The addresses of its variables and relocated constants. Raises `elf.ElfError`."""
-        described = self.read()
-        if not self.code or not described.code:
-            return []
-        first = described.code[0]
-        bias = self.code[0].start - self._offset + first.offset - first.address
-        return [range(bias + s.address, bias + s.address + s.size) for s in described.data]
+        if self._data is None:
+            described = self.read()
+            if not self.code or not described.code:
+                return []
+            first = described.code[0]
+            bias = self.code[0].start - self._offset + first.offset - first.address
+            self._data = [
+                range(bias + s.address, bias + s.address + s.size) for s in described.data
+            ]
+        return self._data
 
 
 _libraries: list[Library] = []  # in order of address
@@ -150,8 +155,9 @@ def _add_from_linker(path: str) -> Library | None:
     pages = range(start - start % _PAGE, stop + -stop % _PAGE)  # as the kernel would show it
     library = Library(path, pages, code.offset - start % _PAGE)
     library._elf = described
-    others = [each for each in _libraries if each.code[0].start not in pages]
-    _libraries = sorted([*others, library], key=_start_of)
+    known = _libraries  # Any of these that lay here has been unloaded since.
+    first, last = (bisect.bisect_left(known, at, key=_start_of) for at in (pages.start, pages.stop))
+    _libraries = [*known[:first], library, *known[last:]]
     return library
 
 

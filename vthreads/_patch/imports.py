@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from vthreads._core import atomic, lifecycle
+from vthreads._core import atomic_step, lifecycle
 from vthreads._cpython.imports import on_import
 from vthreads._cpython.patching import original, replace
 from vthreads._sync.lock import RLock
@@ -44,13 +44,13 @@ def _on_import(name: str) -> None:
             patch(module)
 
 
-@atomic
+@atomic_step
 def _acquire() -> None:
     if not _lock.acquire(False):
         _lock._acquire_regardless()
 
 
-@atomic
+@atomic_step
 def _release() -> None:
     if _lock._is_owned():
         _lock.release()

@@ -3,9 +3,9 @@
  * A fast path does the common case of one Python function, on the same objects. For anything else
  * it returns `DECLINED`, with those objects in a state from which the Python function can begin.
  *
- * It runs only on a `Carrier`, where no signal handler does, with no hook set or running,
- * with room to call Python, and inside an atomic section. So the only exceptions that it meets are
- * a lack of memory and one that is thrown into its greenlet.
+ * It runs with no hook set or running, with room to call Python, and inside an atomic section. One
+ * that may wait runs only on a `Carrier`, where no signal handler does. So the only exceptions that
+ * it meets are a lack of memory and one that is thrown into its greenlet.
  */
 
 #define PY_SSIZE_T_CLEAN
@@ -31,8 +31,8 @@
 
 /* The objects that Python hands to `connect`. */
 #define OBJECTS(X) \
-    X(Carrier) X(Channel) X(Condition) X(Guard) X(Lock) X(Queue) X(RLock) X(Sender) X(Task) \
-    X(Thread) X(Waiter) X(deque) X(append) X(popleft) X(declined) X(unfinished) \
+    X(Carrier) X(Channel) X(Condition) X(Guard) X(Lock) X(PlatformHost) X(Queue) X(RLock) \
+    X(Sender) X(Task) X(Thread) X(Waiter) X(deque) X(append) X(popleft) X(declined) X(unfinished) \
     X(GONE) X(QUEUED) X(STARTED) X(SENT) X(ENOUGH_LINES) X(STARTED_EVENT) \
     X(hosts) X(holds) X(calls_on_mount) X(make_calls_on_mount) X(wait) X(discard_waiter) \
     X(blank_task) X(ident_batches) X(ident_count) X(ident_in_new_batch) \
@@ -65,7 +65,7 @@ extern struct Names { NAMES(X) } name;
 #undef X
 // clang-format on
 
-/* The calling virtual thread. Whoever fills it in holds a reference to both objects. */
+/* The calling thread. Whoever fills it in holds a reference to both objects. */
 typedef struct {
     PyThreadState *state;
     PyObject *carrier, *task;
@@ -145,7 +145,7 @@ static inline bool is_calm(PyObject *task) {
 }
 
 /* module.c */
-bool find_caller(Caller *caller);
+bool find_caller(Caller *caller, bool needs_carrier);
 void forget_caller(Caller *caller);
 int enter_section(PyThreadState *state);
 void leave_section(PyThreadState *state, int outer);

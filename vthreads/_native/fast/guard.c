@@ -29,7 +29,7 @@ PyObject *call_guarded(PyObject *method, bool counts_lines, PyObject *const *arg
     Caller caller;
     if (!guard)
         return NULL;
-    if (!IS(guard, Guard) || !find_caller(&caller))
+    if (!IS(guard, Guard) || !find_caller(&caller, false))
         return DECLINED;
     int taken = take(guard, caller.task);
     int may_call = taken > 0 && counts_lines ? count_line(guard) : taken;

@@ -4,7 +4,8 @@
 
 static _Atomic unsigned turns;
 
-/* The count changes only once the GIL is free, so the thread that sees that does not sleep on it. */
+/* The count changes only once the GIL is free, so the thread that sees that does not sleep on it.
+ */
 PyObject *linger(PyObject *Py_UNUSED(module), PyObject *seconds) {
     double end = monotonic() + PyFloat_AS_DOUBLE(seconds);
     PyThreadState *state = PyEval_SaveThread();

@@ -54,12 +54,12 @@ static PyObject *current_host(void) {
 }
 
 /* Return false if no fast path may run. Otherwise `forget_caller` must follow. */
-bool find_caller(Caller *caller) {
+bool find_caller(Caller *caller, bool needs_carrier) {
     PyThreadState *state = PyThreadState_Get();
     if (state->c_tracefunc || state->c_profilefunc || state->tracing % INSIDE || !has_room(state))
         return false;
     PyObject *host = current_host();
-    if (host && IS(host, Carrier)) {
+    if (host && (IS(host, Carrier) || (!needs_carrier && IS(host, PlatformHost)))) {
         *caller = (Caller){state, host, Py_NewRef(PEEK(host, Host_task))};
         return true;
     }
@@ -135,7 +135,9 @@ static PyObject *call_path(PyObject *callable, PyObject *const *args, size_t cou
                            PyObject *keywords) {
     FastPath *self = (FastPath *)callable;
     Caller caller;
-    if (keywords || PyVectorcall_NARGS(count) != self->count || !find_caller(&caller))
+    bool is_lock =
+        self->path == fast_enter || self->path == fast_release || self->path == fast_acquire;
+    if (keywords || PyVectorcall_NARGS(count) != self->count || !find_caller(&caller, !is_lock))
         return finish(self, DECLINED, args, count, keywords);
     int outer = enter_section(caller.state);
     PyObject *result = self->path(&caller, args);
