@@ -114,7 +114,7 @@ def cpu_quota(membership: str = "/proc/self/cgroup", root: str = "/sys/fs/cgroup
     return cores
 
 
-def _usable_cores() -> int:
+def usable_cores() -> int:
     cores = getattr(os, "process_cpu_count", os.cpu_count)() or 1
     return math.ceil(min(cores, cpu_quota(), 256))
 
@@ -136,7 +136,7 @@ def pool_settings(
 ) -> PoolSettings:
     """Fill in what is not given, and check that the values agree."""
     cap = setting("max_carriers", max_carriers)
-    count = _chosen("parallelism", parallelism) or (1 if gil_enabled() else _usable_cores())
+    count = _chosen("parallelism", parallelism) or (1 if gil_enabled() else usable_cores())
     if count > cap:
         if _chosen("parallelism", parallelism) and (parallelism or not max_carriers):
             raise ValueError(f"max_carriers is {cap}; set it to at least parallelism ({count}).")

@@ -101,6 +101,7 @@ typedef struct Caller {
     PyObject *carrier;       /* the `Carrier`, if it is one */
     Shadow *recent;          /* the kept shadow that it used last */
     Shadow *_Atomic running; /* its call, while that is on its runner and may be handed off */
+    _Atomic long backlog;    /* how many threads were ready when a call last moved */
     Shadow *seen;            /* this field and the next two are the watcher's own */
     uint64_t seen_ticket;
     int64_t seen_at;
@@ -164,7 +165,7 @@ static inline size_t scatter(uint64_t key, int bits) {
 /* What Python has provided. See `vthreads/_core/shadows.py`. */
 typedef struct {
     PyObject *hosts, *current_greenlet, *park, *finish, *warn;
-    Py_ssize_t most_kept, most_shadows;
+    Py_ssize_t most_kept, most_shadows, cores;
     _Atomic int64_t time_slice;
 } Policy;
 

@@ -12,10 +12,12 @@
 /* In microseconds. A move costs about as much as a BRIEF call, so it pays only if other threads are
    ready to run. During a LONG call they are likely to become so. */
 enum { BRIEF = 150, LONG = 1000, LONGEST = 4000, ESTIMATE_BITS = 13 };
+enum { FEW_READY = 4, PAUSE = 5000, PAUSE_PER_THREAD = 100 }; /* see `let_carrier_catch_up` */
 
 _Atomic long hand_offs;
 int calls_away;
 static _Atomic uint16_t estimates[1 << ESTIMATE_BITS]; /* for how long calls release the GIL */
+static bool only_waits[1 << ESTIMATE_BITS]; /* the last handed-off call hardly computed */
 
 /* One function may be quick for one line of Python and slow for another. A collision costs time. */
 static _Atomic uint16_t *estimate_for(const Call *call) {
@@ -63,15 +65,37 @@ bool move_call(Shadow *shadow) {
     return true;
 }
 
+static long count_ready(const Call *call) {
+    PyObject *ready = PyErr_Occurred() ? NULL : peek(call->caller->carrier, names.ready);
+    return ready ? Py_SIZE(ready) : 0;
+}
+
 static bool is_worth_moving(const Shadow *shadow) {
     const Call *call = &shadow->call;
     int estimate = atomic_load_explicit(estimate_for(call), memory_order_relaxed);
     if (estimate < BRIEF || stage_of(shadow) != INLINE)
         return false;
-    if (estimate >= LONG || PyErr_Occurred())
-        return true;
-    PyObject *ready = peek(call->caller->carrier, names.ready);
-    return ready && Py_SIZE(ready);
+    return estimate >= LONG || PyErr_Occurred() || count_ready(call);
+}
+
+/* Among n calls that compute, the kernel gives the carrier one share in n for all its threads. So
+   once the cores are taken, a call stays asleep while the carrier works off a burst of others. */
+static void let_carrier_catch_up(Caller *caller, long backlog) {
+    for (long before = LONG_MAX; backlog < before; backlog = caller->backlog) {
+        long pause = Py_MIN(PAUSE + PAUSE_PER_THREAD * (before = backlog), 20 * PAUSE);
+        clock_nanosleep(CLOCK_MONOTONIC, 0, &(struct timespec){0, 1000 * pause}, NULL);
+    }
+}
+
+static bool move_and_release(Shadow *shadow) {
+    Call *call = &shadow->call;
+    long backlog = call->caller->backlog = count_ready(call);
+    bool defers = backlog > FEW_READY && calls_away >= policy.cores &&
+                  !only_waits[estimate_for(call) - estimates];
+    bool moved = move_call(shadow);
+    if (moved && defers)
+        let_carrier_catch_up(call->caller, backlog);
+    return moved;
 }
 
 /* A gated library calls these two in place of `PyEval_SaveThread` and `PyEval_RestoreThread`. */
@@ -83,7 +107,7 @@ PyThreadState *release_gil(void) {
         close_gates();
     if (!shadow || shadow->context.state != state)
         return PyEval_SaveThread();
-    if (!is_worth_moving(shadow) || !move_call(shadow))
+    if (!is_worth_moving(shadow) || !move_and_release(shadow))
         PyEval_SaveThread();
     shadow->call.released_at = read_clock(CLOCK_MONOTONIC);
     return state;
@@ -140,7 +164,9 @@ void await_handed_off(Shadow *shadow, bool in_section) {
     state_renumber(carrier->state);
     if (!call->forked) {
         calls_away--;
-        carrier->clock_offset += call->clock_at_end - call->clock_at_hand_off;
+        int64_t computed = call->clock_at_end - call->clock_at_hand_off;
+        carrier->clock_offset += computed;
+        only_waits[estimate_for(call) - estimates] = computed < 1000 * LONG;
         carrier_go_home(carrier, &shadow->context);
         fesetenv(&call->floating_point);
     }

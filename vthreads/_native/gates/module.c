@@ -72,7 +72,8 @@ static PyObject *start(PyObject *Py_UNUSED(module), PyObject *args) {
 
 static PyObject *set_limits(PyObject *Py_UNUSED(module), PyObject *args) {
     double slice;
-    if (!PyArg_ParseTuple(args, "nnd", &policy.most_kept, &policy.most_shadows, &slice))
+    if (!PyArg_ParseTuple(args, "nnnd", &policy.most_kept, &policy.most_shadows, &policy.cores,
+                          &slice))
         return NULL;
     policy.time_slice = (int64_t)(slice * 1e9);
     Py_RETURN_NONE;
