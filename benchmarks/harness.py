@@ -164,5 +164,16 @@ def benchmark(
     return declare
 
 
+def compute(seconds: float) -> None:
+    """Run Python code for so long, however fast the machine is just now.
+
+    Each tenth of a millisecond has its own deadline. A single one would let threads share the time.
+    """
+    for _ in range(round(seconds / 0.0001)):
+        end = time.perf_counter() + 0.0001
+        while time.perf_counter() < end:
+            pass
+
+
 def percentile(values: Sequence[float], share: float) -> float:
     return sorted(values)[min(int(len(values) * share), len(values) - 1)]

@@ -1,11 +1,10 @@
 """A Flask app whose requests wait 10 ms. Each echoes the time at which wrk sent it."""
 
-import os
 import time
 
 import flask
 
-from benchmarks.workloads.servers import burn
+from benchmarks.harness import compute
 
 app = flask.Flask(__name__)
 
@@ -19,5 +18,5 @@ def light(sent: str) -> str:
 @app.get("/heavy/<sent>")
 def heavy(sent: str) -> str:
     time.sleep(0.01)
-    burn(int(os.environ["HEAVY_STEPS"]))
+    compute(0.2)
     return f"heavy {sent}"

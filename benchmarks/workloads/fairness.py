@@ -7,7 +7,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.harness import Above, Ahead, Below, Figures, Run, benchmark, percentile
+from benchmarks.harness import Above, Ahead, Below, Figures, Run, benchmark, compute, percentile
 from benchmarks.workloads.network import echo_seconds
 from benchmarks.workloads.scheduling import timed, together
 
@@ -61,12 +61,6 @@ def computation(run: Run) -> Figures:
     return {"s": run.best(run.call, timed, _compute, run.size(2_000_000, 10_000), passes=12)}
 
 
-def _spin(steps: int) -> None:
-    total = 0
-    for number in range(steps):
-        total += number
-
-
 @benchmark(
     "Overload: 500 clients, 1% of requests computing for 100 ms",
     ["vthreads", "gevent"],
@@ -76,7 +70,6 @@ def _spin(steps: int) -> None:
 )
 def overload(run: Run) -> Figures:
     """A closed loop. Each request sleeps for 10 ms, and a light one then computes for 0.1 ms."""
-    steps = int(100_000 * 0.0001 / run.best(timed, _spin, 100_000, passes=20))
     seconds, dice = run.size(8, 0.3), random.Random(0)
     end = time.monotonic() + seconds
     light: list[float] = []
@@ -89,7 +82,7 @@ def overload(run: Run) -> Figures:
             for _ in range(1000 if is_heavy else 1):
                 if is_heavy and time.monotonic() > end:
                     return
-                _spin(steps)
+                compute(0.0001)
             (heavy if is_heavy else light).append(1000 * (time.monotonic() - began))
 
     run.call(together, run, run.size(500, 5), client)

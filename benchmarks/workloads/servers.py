@@ -11,29 +11,13 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
-from time import perf_counter, process_time, sleep
+from time import perf_counter, sleep
 
 from benchmarks.harness import Ahead, Below, Figures, Run, benchmark, percentile
 
 SCRIPT = Path(__file__).parent.parent / "apps" / "latency.lua"
 # gthread is quickest with a few dozen threads, and fairest with one for each connection.
 WORKERS = ["vthreads", "gevent", "gthread:64 threads", "gthread:1000 threads"]
-
-
-def burn(steps: int) -> None:
-    """A fixed amount of work: a deadline would let requests share their 200 ms."""
-    total = 0
-    for step in range(steps):
-        total += step % 7
-
-
-def _steps_in(seconds: float) -> int:
-    def sample() -> float:
-        began = process_time()
-        burn(1_000_000)
-        return process_time() - began
-
-    return int(1_000_000 * seconds / min(sample() for _ in range(3)))
 
 
 def _free_port() -> int:
@@ -72,8 +56,7 @@ def _under_wrk(run: Run, heavy_every: int, seconds: int) -> dict[str, list[float
     command = [sys.executable, "-m", "gunicorn", "-k", worker, "-b", f"127.0.0.1:{port}"]
     command += ["--worker-connections", "4000", "--keep-alive", "30", "--preload"]
     command += ["--threads", run.variant.split()[0]] if run.variant else []
-    steps = str(_steps_in(0.2) if heavy_every else 0)
-    with _server([*command, "benchmarks.apps.web:app"], "Booting worker", HEAVY_STEPS=steps):
+    with _server([*command, "benchmarks.apps.web:app"], "Booting worker"):
 
         def wrk(seconds: int, heavy_every: int) -> str:
             load = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "60s"]

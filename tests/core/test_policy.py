@@ -99,7 +99,7 @@ def test_new_threads_get_a_quarter_beside_woken_ones(carrier, length):
     assert carrier.finished == new[: len(carrier.finished)]
 
 
-@pytest.mark.parametrize(("count", "share"), [(1, 1 / 2), (FEW, 1 / 2), (50, 3 / 4)])
+@pytest.mark.parametrize(("count", "share"), [(1, 1 / 2), (FEW, 1 / 2), (50, 4 / 5)])
 def test_computing_threads_get_their_share_beside_short_turns(carrier, count, share):
     carrier.add("ready", 5, 0.0002, restless=True)
     carrier.add("unstarted", 2000, 0.0002)

@@ -4,6 +4,7 @@ from types import ModuleType
 
 from vthreads._core import lingering
 from vthreads._core.current import hosts
+from vthreads._core.monitor import hiding
 from vthreads._core.parking_lot import ParkingLot, join
 from vthreads._core.platform_host import PlatformHost
 from vthreads._core.runtime import runtime
@@ -56,4 +57,5 @@ def start(compiled: ModuleType, objects: dict[str, object]) -> None:
     fronts.put_in_front(Waiter.wait, compiled.path("wait"))
     fronts.put_in_front(join, compiled.path("join"))
     carrier.chain_in_c = compiled.path("chain")
+    hiding.untrack = compiled.untrack
     lingering.spin_in_c = compiled.linger

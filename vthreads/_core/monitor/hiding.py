@@ -10,17 +10,21 @@ from types import FunctionType
 
 from vthreads._config import FREE_THREADED
 from vthreads._core.waiter import FileWaiter, Waiter
+from vthreads._cpython import tracking
 from vthreads._cpython.sections import atomic
-from vthreads._cpython.tracking import is_tracked, track, untrack
+from vthreads._cpython.tracking import is_tracked, track
 from vthreads._os.unpatched import gc
 
 MULTITUDE = 20_000  # Fewer threads than this add little to a collection.
+
+untrack = tracking.untrack  # The compiled part replaces it with a quicker one.
 
 
 def _is_waiter(each: object) -> bool:
     return type(each) is Waiter or type(each) is FileWaiter
 
 
+@atomic
 def hide_young_waits() -> None:
     if FREE_THREADED:  # That collector walks the whole heap, whatever is tracked.
         return
@@ -32,7 +36,6 @@ def hide_young_waits() -> None:
             untrack(each)  # It is a timer.
 
 
-@atomic
 def _hide(waiter: Waiter) -> None:
     for task in getattr(waiter, "ticket", ())[:]:  # It may be half made.
         thread, carrier, args = task.thread, task.carrier, task.args

@@ -5,7 +5,7 @@ because each is owed a share of the time:
 
 - Woken tasks go first, in the order of their waking.
 - Unstarted tasks run when none is woken, and otherwise get a quarter of the short turns' time.
-- Preempted tasks get half of all the time, and three quarters once they are a crowd.
+- Preempted tasks get half of all the time, and four fifths once they are a crowd.
 
 Equal shares would leave every task of a crowd nearly done and none finished. So a crowd finishes in
 the order in which it began to compute. The others still get slices, in rotation, because the oldest
@@ -24,7 +24,7 @@ ROUND = 0.0005  # This is the longest that short turns can keep timers and descr
 FEW = 8  # Up to this many preempted tasks share their time equally. More are a crowd.
 ROTATION = 10  # In a crowd, one slice in this many goes to the task that has waited longest.
 STINT = 100  # After so many slices as the oldest of a crowd, a task counts as its newest.
-_WOKEN_TO_UNSTARTED = _CROWD_TO_OTHERS = 3  # These are ratios of time.
+_WOKEN_TO_UNSTARTED, _CROWD_TO_OTHERS = 3, 4  # These are ratios of time.
 
 
 class Turn(enum.Enum):

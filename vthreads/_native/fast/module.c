@@ -243,10 +243,17 @@ static PyObject *connect(PyObject *Py_UNUSED(module), PyObject *objects) {
     return found && WATCH_HOSTS() ? Py_NewRef(Py_None) : NULL;
 }
 
+static PyObject *untrack(PyObject *Py_UNUSED(module), PyObject *containers) {
+    for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(containers); index++)
+        PyObject_GC_UnTrack(PyTuple_GET_ITEM(containers, index));
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef functions[] = {
     {"connect", connect, METH_O, "connect(objects): learn the runtime's classes. Call it first."},
     {"path", path, METH_VARARGS, "path(name, python=None): one fast path, as a callable."},
     {"guard", guard, METH_VARARGS, "guard(method, python, counts_lines): a stream's method."},
+    {"untrack", untrack, METH_VARARGS, "As in `_cpython/tracking.py`."},
     {"linger", linger, METH_O, "linger(seconds): spin until another thread calls this too."},
     {0},
 };
