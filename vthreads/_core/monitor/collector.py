@@ -19,8 +19,8 @@ from vthreads._cpython.sections import atomic
 from vthreads._os import unpatched
 from vthreads._os.unpatched import gc, monotonic, time
 
-# Carriers pause for a collection in progress once the young objects are this many times the first
-# threshold. If its finalizers are waiting for something, they pause only at `_BACKLOG` objects.
+# Carriers pause for a collection once the young objects are this many times the first threshold.
+# If its finalizers are waiting for something, they pause only at `_BACKLOG` objects.
 _OUTRUN, _BACKLOG = 2, 100_000
 _PAUSE, _SOON = 0.0005, 0.002
 # A collection may be waiting for a paused carrier, so a pause ends once the process has been idle.
@@ -109,7 +109,8 @@ def tick(now: float) -> float:
     since, limits = began, _thresholds
     if since is None or limits is None:
         due = _generation_due(now) is not None
-        behind = due and _was_outrun
+        is_late = limits is not None and gc.get_count()[0] > _OUTRUN * limits[0]
+        behind = due and (_was_outrun or is_late)
         if due:
             _last_busy = now, time.process_time()
             _signal.send()
