@@ -28,7 +28,7 @@ _BRIEF_IDLE, _LONGEST_IDLE, _LONGEST_PAUSE = 0.005, 0.1, 30.0
 # Full collections get this share of the time. CPython's own brake on them cannot be read.
 _FULL_COLLECTION_SHARE = 0.1
 # Without the GIL, while most new objects are garbage, they may grow to this fraction of the heap.
-_FRUITFUL_SHARE = 1 / 16
+_FRUITFUL_SHARE = 1 / 4
 
 behind = False  # While this is set, carriers pause.
 _thresholds: tuple[int, ...] | None = None  # These are the user's, while ours are in force.
