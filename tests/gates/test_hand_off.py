@@ -41,6 +41,26 @@ def test_many_calls_wait_side_by_side(probe, start, pipe):
     assert results(threads) == [[n] for n in range(60)]
 
 
+def test_a_burst_of_calls_goes_on_while_its_carrier_is_blocked(probe, alone, pipe):
+    """They wait for the carrier to catch up, but it may itself be waiting for one of them."""
+    meeting = threading.Barrier(31)
+
+    def call(number):
+        meeting.wait()
+        return probe.wait(pipe.fd, number)
+
+    def block_the_carrier():
+        meeting.wait()
+        until_handed_off(30)
+        with vthreads.no_preemption():
+            pipe.send(30)
+            while unpatched.select.select([pipe.fd], [], [], 0)[0]:
+                unpatched.sleep(0.001)
+
+    threads = [*(alone(call, number) for number in range(30)), alone(block_the_carrier)]
+    assert results(threads) == [*([number] for number in range(30)), None]
+
+
 @pytest.mark.parametrize("count", [3, 100])
 def test_arguments_outlast_the_callers_stack(probe, alone, pipe, count):
     def deep(depth):  # This overwrites the C stack that the parked caller had.
@@ -192,6 +212,17 @@ def test_an_interrupt_waits_for_the_call_and_loses_nothing(probe, alone, pipe):
     assert seen == [["result"]]
 
 
+@pytest.fixture(params=["prompt", "descheduled"])
+def shadow_that_is(request, monkeypatch):
+    """A shadow may lose its core after it has woken its caller, which then has to park again."""
+    if request.param == "descheduled":
+        wake = shadows.ShadowHost.wake_caller
+        monkeypatch.setattr(
+            shadows.ShadowHost, "wake_caller", lambda self: (wake(self), unpatched.sleep(0.02))
+        )
+
+
+@pytest.mark.usefixtures("shadow_that_is")
 @pytest.mark.parametrize("force", [False, True])
 def test_an_interrupt_ends_a_loop_that_waits_only_in_c(probe, alone, pipe, force):
     seen = []

@@ -102,7 +102,7 @@ def test_with_no_shadow_to_be_had_the_call_runs_in_place(run):
         vthreads.patch_all()
         import passing
 
-        gates.compiled_if_loaded().set_limits(0, 2, 0.01)
+        gates.compiled_if_loaded().set_limits(0, 2, 2, 0.01)
         everyone = threading.Barrier(5)
 
         def work():
