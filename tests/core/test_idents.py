@@ -42,3 +42,19 @@ def test_address_space_is_reused_but_never_a_live_threads_ident():
     assert live[0] not in later
     assert len(set(later)) <= 3 * 16
     assert idents.given == 1001 and idents.number_of(live[0]) == 1
+
+
+def test_threads_get_the_same_idents_whoever_starts_them():
+    @program
+    def _():
+        import itertools
+
+        import vthreads
+        from vthreads._core import next_ident, runtime
+
+        def start_some():
+            next(itertools.islice(runtime.idents._count, 2**20 - 10, None))  # near a mapping's end
+            return [each for _ in range(10) for each in (vthreads.spawn(int).ident, next_ident())]
+
+        numbers = list(map(runtime.idents.number_of, vthreads.run(start_some)))
+        assert numbers == list(range(numbers[0], numbers[0] + 20)) and 2**20 in numbers

@@ -130,6 +130,7 @@ def test_the_flag_patches_first_and_keeps_tests_and_fixtures_on_one_virtual_thre
         def test_it(owner, again):
             assert vthreads.is_virtual() and threading.get_ident() == owner
             assert vthreads.on_main(threading.current_thread) is threading.main_thread()
+            assert [each.name for each in threading.enumerate()] == ["MainThread", "pytest"]
 
         @pytest.mark.simulated
         def test_simulated():

@@ -136,14 +136,16 @@ class VirtualTests:
         return builder.start(contextvars.copy_context().run, _serve, self._calls)
 
     def _moved(self, fn: Function) -> Function:
-        return lambda *args: main.run(self._call, functools.partial(fn, *args))
+        return lambda *args: self._call(functools.partial(fn, *args))
 
     def _call(self, fn: Callable[[], object]) -> object:
         thread = self._thread = self._thread or self._start()
         outcome: Future[object] = Future()
-        self._calls.put(functools.partial(_settle, outcome, fn))
+        progress = Task.of_platform(0)  # Waiting in `run` would show the tests a third thread.
+        outcome.add_done_callback(lambda _: progress.finish())
+        call = functools.partial(_settle, outcome, fn)
         try:
-            outcome.exception()
+            main.serve_during(progress, lambda: self._calls.put(call))
         except BaseException:  # It is Ctrl-C or a timeout, and the thread is not used again.
             self._abandon(thread)
             raise

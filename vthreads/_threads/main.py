@@ -131,6 +131,20 @@ def run(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     return thread.result()
 
 
+@atomic_step
+def serve_during(task: Task, begin: Callable[[], object]) -> None:
+    """Call `begin`, and wait until `task` is done. The main thread answers `on_main` meanwhile."""
+    if current_thread() is not _main_thread():
+        begin()
+        return _core.join(task)
+    _open_for_requests()
+    try:
+        begin()
+        _serve_until_done(task)
+    finally:
+        _close_for_requests()
+
+
 async def to_thread(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """In asyncio: call `fn` on a virtual thread, with a copy of the context, and await that."""
     if not callable(fn):
