@@ -11,6 +11,7 @@ import pytest
 
 import vthreads
 from tests.support import PATIENCE, program, results, until, until_parked
+from vthreads._io.files import pace
 
 
 def test_the_innermost_frame_is_the_programs_own(alone):
@@ -220,7 +221,10 @@ def test_an_audit_hook_may_ask_for_the_current_thread():
     assert program(audit).stdout == ""
 
 
-def test_no_hook_runs_inside_os_open_once_the_file_exists(alone, tmp_path):
+@pytest.mark.parametrize("owed", [0, 100], ids=["quick disk", "slow disk"])
+def test_no_hook_runs_inside_os_open_once_the_file_exists(alone, tmp_path, monkeypatch, owed):
+    monkeypatch.setattr(pace.metadata, "owed", owed)
+
     def create(path):
         opened, events, paths = [], [], map(os.open, [path], [os.O_CREAT])
 
