@@ -170,3 +170,10 @@ def test_the_delay_of_a_backlog_is_measured_while_it_lasts_and_then_forgotten(ca
     carrier.run()
     assert carrier.delays.recent(carrier.now) == [4 * SLICE]
     assert carrier.delays.recent(carrier.now + WINDOW) == []
+
+
+def test_a_wait_of_the_hub_itself_is_no_delay(carrier):
+    carrier.queues.ready.append(Task.of_platform(0))
+    carrier.delays.pick(carrier.queues, carrier.now, carrier.now)
+    carrier.delays.settle(carrier.queues, carrier.now)
+    assert carrier.delays.recent(carrier.now) == []

@@ -5,12 +5,12 @@ import pytest
 from tests.support import program
 
 PRETENDING = """
-import ctypes, sys
-sys.addaudithook(lambda event, args: event == "ctypes.dlsym" and print("touched", flush=True))
+import ctypes, os, sys
+sys.addaudithook(lambda event, args: event == "ctypes.dlsym" and os.write(1, b"touched "))
 {}
 import vthreads
 vthreads.patch_all()
-sys.stdout.write(f"ran {{vthreads.run(int)}}\\n")
+os.write(1, b"ran %d " % vthreads.run(int))
 """
 UNCHECKED = {
     "Python 3.16": "sys.version_info = (3, 16, 0, 'final', 0)",

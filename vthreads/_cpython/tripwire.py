@@ -8,7 +8,6 @@ in the tripped code, or None.
 
 import contextlib
 import ctypes
-import functools
 import sys
 from collections.abc import Callable
 from opcode import opmap
@@ -140,11 +139,16 @@ if sys.version_info >= (3, 12):
     def _hiding_ours(function: Callable[[int], str | None]) -> Callable[[int], str | None]:
         return lambda tool, /: None if (name := function(tool)) == _TOOL_NAME else name
 
-    @functools.cache
+    _unshared: dict[str, Callable[..., object]] = {
+        **dict.fromkeys(("use_tool_id", "free_tool_id", "clear_tool_id"), _giving_way),
+        "get_tool": _hiding_ours,
+    }
+
     def _share_tool_ids() -> None:
-        for name in ("use_tool_id", "free_tool_id", "clear_tool_id"):
-            wrap(_monitoring, name, _giving_way)
-        wrap(_monitoring, "get_tool", _hiding_ours)
+        """Carriers start side by side, and only one of them may patch each function."""
+        for name in _unshared.copy():
+            if make := _unshared.pop(name, None):
+                wrap(_monitoring, name, make)
 
     def _is_worth_wiring(code: CodeType) -> bool:
         """The runtime's own code is brief, and is mostly run inside sections."""

@@ -31,7 +31,8 @@ class Delays:
     def pick(self, queues: RunQueues, last_pass: float, now: float) -> None:
         self.due = now + _INTERVAL
         arrived = (last_pass + now) / 2
-        if queues.ready and (task := queues.ready[-1]).state is STARTED:
+        # The hub's own task is queued too, if a finalizer or an audit hook has waited there.
+        if queues.ready and (task := queues.ready[-1]).state is STARTED and task.virtual:
             deadline = task.waiter and task.waiter.deadline
             since = max(deadline, task.since) if deadline and deadline <= now else arrived
             self.watched.setdefault(READY, (task, since, now))
