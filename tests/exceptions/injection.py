@@ -10,6 +10,7 @@ import sys
 from functools import partial
 
 import vthreads
+from vthreads._config import FREE_THREADED
 from vthreads._core import atomic_step, current_host, current_task
 from vthreads._core.monitor import forcing, preemption
 from vthreads._cpython import signals
@@ -70,6 +71,8 @@ def _signal(n, call, before_raising):
         finally:
             del active[:]
         _point()
+        if FREE_THREADED:  # CPython may have put off the pending call until the next wait.
+            signals.run_deferred()
     except InjectedError:
         return True
     if _swallowed and not _swallowed[0].startswith("vthreads"):

@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from tests.support import program
+from vthreads._config import FREE_THREADED
 
 IN_A_SECTION = """
 import signal, sys, vthreads
@@ -86,3 +87,30 @@ def test_ctrl_c_ends_a_read_that_blocks_in_c():
         -signal.SIGINT,
         -signal.SIGALRM,
     )
+
+
+@pytest.mark.skipif(not FREE_THREADED, reason="with the GIL no other thread clears the reminder")
+def test_a_pending_call_that_cpython_forgets_does_not_hold_up_later_signals():
+    def script():
+        import signal
+
+        import vthreads
+        from vthreads._core import atomic
+        from vthreads._cpython import capi
+
+        vthreads.patch_all()
+        seen = []
+        signal.signal(signal.SIGUSR1, lambda *_: seen.append(True))
+        eval_breaker, calls_to_do = capi.words(capi.current_thread_state(), 4), 1 << 2
+
+        @atomic
+        def receive(forgotten):
+            signal.raise_signal(signal.SIGUSR1)
+            eval_breaker[3] &= ~forgotten
+
+        for forgotten in (calls_to_do, 0):
+            receive(forgotten)
+            (lambda: None)()  # CPython looks for pending calls on entering a function.
+            print(len(seen))
+
+    assert program(script).stdout.split() == ["0", "2"]

@@ -18,6 +18,7 @@ from functools import partial
 from opcode import opmap
 from types import FrameType
 
+from vthreads._config import FREE_THREADED
 from vthreads._cpython import capi
 from vthreads._cpython.patching import original, replace
 from vthreads._cpython.sections import atomic_step, get_ident, is_atomic_at, register_thread
@@ -62,6 +63,10 @@ class _Deferred:
         if self.calls and not self.is_scheduled:
             self.is_scheduled = True
             self.is_scheduled = self[self] == 0
+        elif self.calls and FREE_THREADED:
+            # Just after a pending call has raised, any thread may clear the main thread's reminder
+            # of the next one. Adding a call that does nothing sets the reminder again.
+            self[False]
 
     @atomic_step
     def run(self, frame: FrameType | None) -> None:
