@@ -4,8 +4,15 @@ import contextlib
 import ctypes
 from collections.abc import Callable, Iterator
 from mmap import mmap
+from typing import TYPE_CHECKING
 
+from vthreads._config import FREE_THREADED
 from vthreads._cpython import capi
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+if FREE_THREADED:
+    from pickle import PickleBuffer
 
 BYTES_DATA = bytes.__basicsize__ - 1  # The contents of `bytes` start this far from its `id`.
 _PyBuffer = ctypes.c_size_t * 11  # It starts with the address, the owner and the length.
@@ -22,6 +29,16 @@ _release_buffer = capi.function("PyBuffer_Release", None, ctypes.c_void_p)
 def blank_bytes(size: int) -> bytes:
     """Bytes to be read into. They are not cleared first, which would cost as much as the read."""
     return _new_bytes(None, size)
+
+
+def view_of(buffer: "ReadableBuffer") -> memoryview:
+    """As `memoryview`, for a program's buffer, which other threads may be using too.
+
+    Without the GIL, two threads that make views of one view can release it by accident. A wrapper
+    gives the new view a count of its own.
+    """
+    is_shared = FREE_THREADED and type(buffer) is memoryview
+    return memoryview(PickleBuffer(buffer) if is_shared else buffer)
 
 
 @contextlib.contextmanager

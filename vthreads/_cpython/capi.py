@@ -4,6 +4,8 @@ import ctypes
 from collections.abc import Callable
 from typing import Any
 
+from vthreads._config import FREE_THREADED
+
 WORD = ctypes.sizeof(ctypes.c_void_p)
 HEADER = object.__basicsize__  # An object's own fields start here.
 _POINTER, _OBJECT = ctypes.c_void_p, ctypes.py_object
@@ -36,3 +38,10 @@ object_at = function("Py_NewRef", _OBJECT, _POINTER)
 enter_tracing = function("PyThreadState_EnterTracing", None, _POINTER)
 leave_tracing = function("PyThreadState_LeaveTracing", None, _POINTER)
 current_thread_state: Callable[[], int] = function("PyThreadState_Get", _POINTER)
+
+if FREE_THREADED:
+    # The views of a buffer are counted without a lock, and all are released when the count is 0.
+    # Every OS thread slices this one, so its count is put far beyond what lost updates could reach.
+    incref(_ALL_BYTES)
+    _managed_buffer = words(id(_ALL_BYTES) + HEADER, 2)[1]
+    words(_managed_buffer + HEADER, 2)[1] += 1 << 60

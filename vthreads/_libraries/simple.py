@@ -3,6 +3,7 @@
 import os
 
 from vthreads._core import blocking, blocking_unbounded, current_host
+from vthreads._cpython.buffers import view_of
 from vthreads._io.calls import Call, Policy
 
 _compensated: list[int] = []  # It has the id of each object that is in a compensated call.
@@ -24,7 +25,7 @@ def _size(value: object) -> int:
     if isinstance(value, int):
         return value
     try:
-        return memoryview(value).nbytes  # type: ignore[arg-type]
+        return view_of(value).nbytes  # type: ignore[arg-type]
     except (TypeError, ValueError, BufferError):
         return 0
 

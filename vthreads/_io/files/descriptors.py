@@ -25,7 +25,7 @@ from vthreads._core import (
     current_host,
     lifecycle,
 )
-from vthreads._cpython.buffers import blank_bytes
+from vthreads._cpython.buffers import blank_bytes, view_of
 from vthreads._io.files import streams
 from vthreads._io.files.pace import transfers
 from vthreads._io.readiness import is_ready, is_shut_down
@@ -95,7 +95,7 @@ def _after(buffers: Sequence[ReadableBuffer], count: int) -> list[memoryview]:
     """What is left of `buffers` beyond their first `count` bytes."""
     rest = []
     for buffer in buffers:
-        view = memoryview(buffer)
+        view = view_of(buffer)
         if count < view.nbytes:
             rest.append(view.cast("B")[count:])
         count = max(count - view.nbytes, 0)

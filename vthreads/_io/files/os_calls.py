@@ -11,6 +11,7 @@ from stat import S_ISFIFO
 from typing import TYPE_CHECKING, Any
 
 from vthreads._core import atomic, blocking_unbounded, current_host
+from vthreads._cpython.buffers import view_of
 from vthreads._io.files import descriptors, pace
 from vthreads._io.files.descriptors import read_into
 from vthreads._io.net import connections
@@ -28,7 +29,7 @@ LARGEST_READ = 0x7FFF_F000  # Linux moves no more than this in one call.
 def size_of(buffers: Sequence[ReadableBuffer], *, writable: bool) -> int:
     """The total size of a valid list of buffers, else 0."""
     try:
-        views = [memoryview(buffer) for buffer in buffers] if type(buffers) in (list, tuple) else []
+        views = [view_of(buffer) for buffer in buffers] if type(buffers) in (list, tuple) else []
     except (TypeError, ValueError):
         return 0
     valid = all(view.c_contiguous and not (writable and view.readonly) for view in views)

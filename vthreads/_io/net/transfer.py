@@ -21,6 +21,7 @@ from vthreads._core import (
     blocking_unbounded,
     current_host,
 )
+from vthreads._cpython.buffers import view_of
 from vthreads._cpython.twin import borrow, family_of, give_back, type_of
 from vthreads._io.net import socket_modes
 from vthreads._io.net.connections import private_listeners
@@ -94,7 +95,7 @@ def _receive(sock: Socket, method: Attempt, args: tuple[Any, ...], flags: int) -
         with memoryview(bytearray(index(args[0]))) as view:
             return bytes(view[: _fill(host, sock, view, flags)])
     if method is _recv_into and not flags & _PEEK:
-        with memoryview(args[0]) as whole, whole.cast("B") as view:
+        with view_of(args[0]) as whole, whole.cast("B") as view:
             if 0 <= index(args[1]) <= len(view) and not view.readonly:
                 with view[: args[1] or None] as wanted:
                     return _fill(host, sock, wanted, flags)
@@ -179,7 +180,7 @@ class _Sending:
             self.count = first(twin, *args)
         start = self.count
         for buffer in self._buffers:
-            with memoryview(buffer) as whole:
+            with view_of(buffer) as whole:
                 while start < whole.nbytes:
                     with whole.cast("B") as view, view[start:] as rest:
                         count = _send(twin, rest, self._flags)
@@ -231,7 +232,7 @@ def send(sock: Socket, data: "Buffer", flags: int = 0, /) -> int:
 
 
 def _is_all(sent: int, data: "Buffer") -> bool:
-    return sent == (len(data) if type(data) is bytes else memoryview(data).nbytes)
+    return sent == (len(data) if type(data) is bytes else view_of(data).nbytes)
 
 
 def sendall(sock: Socket, data: "Buffer", flags: int = 0, /) -> None:
