@@ -45,3 +45,22 @@ def test_a_burst_of_threads_that_park_is_still_spread(after_brief_threads):
 
     shares = after_brief_threads(burst).values()
     assert len(shares) >= 2 and max(shares) < 170
+
+
+def test_a_parent_learns_from_the_carrier_that_ran_its_brief_threads(monkeypatch):
+    monkeypatch.setattr(carrier, "BRIEF", 0.0)  # Nothing that it runs itself will seem brief.
+
+    def parent():
+        here = current_host()
+        (other,) = set(here.pool.regular) - {here}
+
+        def has_learnt():
+            other.expect_brief_tasks()
+            children = [vthreads.spawn(int), vthreads.spawn(int)]
+            keeps_children = here.keeps_children
+            return results(children) and keeps_children
+
+        until(has_learnt)
+
+    with vthreads.Scheduler(2, time_slice=0) as scheduler:
+        quiet().scheduler(scheduler).start(parent).result(2 * PATIENCE)

@@ -295,6 +295,9 @@ class Carrier(Host):
             if self.state is GONE:
                 return
 
+    def expect_brief_tasks(self) -> None:
+        self._earn(_MOST_LEEWAY)
+
     def _earn(self, seconds: float) -> None:
         """A task earns leeway by being briefer than `BRIEF`, and spends it by lasting or parking.
 

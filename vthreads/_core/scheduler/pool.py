@@ -109,10 +109,11 @@ class Pool:
         if len(carriers) > 1:
             # A started task cannot move, so a burst is spread. A lone child stays by its parent.
             carrier = carriers[next(self._turn) % len(carriers)]
-            if host in carriers and (
-                host.keeps_children or len(host.registry) <= len(carrier.registry) + 1
-            ):
-                carrier = host
+            if host in carriers:
+                if carrier.keeps_children and carrier.sleeping:
+                    host.expect_brief_tasks()  # The other has run them as fast as they came.
+                if host.keeps_children or len(host.registry) <= len(carrier.registry) + 1:
+                    carrier = host
         registry = task.registry = carrier.registry
         if len(registry) >= self.quota:
             self._check_room()
