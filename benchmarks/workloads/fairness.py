@@ -154,7 +154,7 @@ def pinned(run: Run) -> Figures:
 
 
 @benchmark(
-    "Two cores: computation", ["vthreads", "threads"], Above(1.7), free_threaded=True, rounds=3
+    "Two cores: computation", ["vthreads", "threads"], Above(1.8), free_threaded=True, rounds=3
 )
 def cores_computation(run: Run) -> Figures:
     """Eight jobs. One OS thread for each core shows the most that the machine gives."""
@@ -173,7 +173,7 @@ def cores_computation(run: Run) -> Figures:
     return run.speed_up(lambda cores: timed(on, cores))
 
 
-@benchmark("Two cores: TCP echo", ["vthreads"], Above(1.6), free_threaded=True, rounds=3)
+@benchmark("Two cores: TCP echo", ["vthreads"], Above(1.8), free_threaded=True, rounds=3)
 def cores_echo(run: Run) -> Figures:
     def seconds_on(cores: int) -> float:
         with run.library.Scheduler(cores) as scheduler:
