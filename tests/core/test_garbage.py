@@ -292,3 +292,48 @@ def test_a_parked_function_survives_a_reload_with_the_gil_on():
         vthreads.unpark(thread)
 
     assert program(script, PYTHON_GIL=1).stdout == "True\n"
+
+
+@pytest.mark.parametrize("fault", ["never begins", "always fails"])
+def test_threads_go_on_when_a_collection_cannot_be_made(fault):
+    def script():
+        import sys
+        import time
+
+        import vthreads
+        from vthreads._core.monitor import collector
+        from vthreads._threads import garbage
+
+        def fail(generation):
+            raise MemoryError
+
+        garbage.collect_alone = fail
+        if sys.argv[1] == "never begins":
+            collector.start = lambda collect: None
+
+        def litter():
+            kept = [[] for _ in range(300_000)]
+            for _ in range(50):
+                time.sleep(0.001)
+            return len(kept)
+
+        vthreads.patch_all()
+        print(vthreads.spawn(litter).result(20))
+
+    assert program(script, fault).stdout == "300000\n"
+
+
+def test_the_runtimes_own_threads_have_begun_before_the_first_start_returns():
+    def script():
+        import sys
+
+        import vthreads
+        from vthreads._core import notices
+
+        begun, begin = [], notices._begin
+        notices._begin = lambda *args: (begun.append(True), begin(*args))
+        sys.setswitchinterval(100)
+        vthreads.spawn(int)
+        print(len(begun))
+
+    assert program(script).stdout == "2\n"

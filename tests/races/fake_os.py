@@ -8,6 +8,7 @@ import threading
 import time
 
 from tests.races.baton import Run
+from vthreads._core import notices
 from vthreads._cpython import capi, interpreter, sections, signals, tripwire
 from vthreads._os import poller, thread_usage, unpatched
 
@@ -31,7 +32,7 @@ def sleep(seconds):
 
 
 def start_thread(function, args):
-    owner = getattr(function, "__self__", None)
+    owner = getattr(args[-1] if function is notices._begin else function, "__self__", None)
     name = getattr(owner, "name", type(owner).__name__.lower())
     Run.current.start(lambda: function(*args), name, background=name == "monitor")
 

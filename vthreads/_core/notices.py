@@ -15,6 +15,7 @@ from vthreads._cpython.sections import atomic
 from vthreads._os import unpatched
 
 _PAUSE_AFTER_FAILURE = 0.01
+_LONGEST_START = 1.0
 
 _logger = logging.getLogger("vthreads")
 _said: set[object] = set()
@@ -35,6 +36,22 @@ def once(topic: object, message: str) -> None:
             _sending.discard(sent)  # `flush` will send it.
 
 
+def start_and_wait(run: Callable[[], object]) -> None:
+    """Start an OS thread that the runtime cannot do without, and wait until it has begun.
+
+    A thread that finds no memory for its first frame ends unseen, and the program may be about to
+    use up all that it is allowed.
+    """
+    begun = unpatched.Signal()
+    unpatched.start_thread(_begin, (begun, run))
+    begun.wait(_LONGEST_START)
+
+
+def _begin(begun: unpatched.Signal, run: Callable[[], object]) -> None:
+    begun.send()
+    run()
+
+
 def keep_running(name: str, loop: Callable[[], object]) -> None:
     """Call the main loop of one of the runtime's threads until it returns, whatever it raises."""
     while True:
@@ -42,8 +59,10 @@ def keep_running(name: str, loop: Callable[[], object]) -> None:
             loop()
             return
         except BaseException as error:
-            with contextlib.suppress(MemoryError):
+            try:  # noqa: SIM105 (`suppress` itself needs memory.)
                 _report_failure(name, error)
+            except MemoryError:
+                pass
         unpatched.sleep(_PAUSE_AFTER_FAILURE)
 
 

@@ -35,6 +35,7 @@ _thresholds: tuple[int, ...] | None = None  # These are the user's, while ours a
 _mutex = unpatched.Mutex()  # It guards `_thresholds`.
 _signal = unpatched.Signal()
 began: float | None = None  # The collection in progress began then.
+_due_since = math.inf  # A collection has been due, and none has succeeded, since then.
 _task: Task | None = None  # This is the collector's own thread.
 _was_outrun = False  # The carriers had to pause for the latest collection.
 _was_fruitful = False  # It freed at least half as many objects as were young.
@@ -105,12 +106,14 @@ def _generation_due(now: float) -> int | None:
 
 def tick(now: float) -> float:
     """The monitor calls this at each look. Return how soon it should look again."""
-    global behind, _last_busy, _was_outrun
+    global behind, _due_since, _last_busy, _was_outrun
     since, limits = began, _thresholds
     if since is None or limits is None:
         due = _generation_due(now) is not None
         is_late = limits is not None and gc.get_count()[0] > _OUTRUN * limits[0]
-        behind = due and (_was_outrun or is_late)
+        # Carriers must not wait long for a collection that cannot be made, as without memory.
+        _due_since = min(_due_since, now) if due else math.inf
+        behind = due and (_was_outrun or is_late) and now - _due_since < _LONGEST_IDLE
         if due:
             _last_busy = now, time.process_time()
             _signal.send()
@@ -141,11 +144,11 @@ def let_catch_up() -> None:
 
 def start(collect: Callable[[int], int]) -> None:
     """Start the collector's thread, which calls `collect(generation)` whenever one is due."""
-    unpatched.start_thread(notices.keep_running, ("collector", partial(_run, collect)))
+    notices.start_and_wait(partial(notices.keep_running, "collector", partial(_run, collect)))
 
 
 def _run(collect: Callable[[int], int]) -> None:
-    global began, behind, _next_full, _grown, _size, _task, _was_fruitful, _was_outrun
+    global began, behind, _due_since, _next_full, _grown, _size, _task, _was_fruitful, _was_outrun
     _task = current_task()
     while True:
         _signal.wait()
@@ -157,6 +160,7 @@ def _run(collect: Callable[[int], int]) -> None:
                 young = gc.get_count()[0]
                 freed = collect(generation)
                 _grown, _was_fruitful = _grown + young - freed, 2 * freed >= young
+                _due_since = math.inf
             finally:
                 began, behind = None, False
             if generation == 2:
