@@ -11,8 +11,6 @@ from vthreads._cpython import capi
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
-if FREE_THREADED:
-    from pickle import PickleBuffer
 
 BYTES_DATA = bytes.__basicsize__ - 1  # The contents of `bytes` start this far from its `id`.
 _PyBuffer = ctypes.c_size_t * 11  # It starts with the address, the owner and the length.
@@ -31,14 +29,18 @@ def blank_bytes(size: int) -> bytes:
     return _new_bytes(None, size)
 
 
-def view_of(buffer: "ReadableBuffer") -> memoryview:
-    """As `memoryview`, for a program's buffer, which other threads may be using too.
+# This is `memoryview` for a program's buffer, which other threads may be using too.
+view_of: Callable[["ReadableBuffer"], memoryview] = memoryview
 
-    Without the GIL, two threads that make views of one view can release it by accident. A wrapper
-    gives the new view a count of its own.
-    """
-    is_shared = FREE_THREADED and type(buffer) is memoryview
-    return memoryview(PickleBuffer(buffer) if is_shared else buffer)
+if FREE_THREADED:
+    from pickle import PickleBuffer
+
+    def view_of(buffer: "ReadableBuffer", /) -> memoryview:
+        """Two threads that make views of one view can release it by accident.
+
+        A wrapper gives the new view a count of its own.
+        """
+        return memoryview(PickleBuffer(buffer) if type(buffer) is memoryview else buffer)
 
 
 @contextlib.contextmanager
