@@ -130,22 +130,92 @@ def test_cprofile_times_a_function_that_parks_and_is_preempted():
     @program
     def _():
         import cProfile
+        import gc
+        import linecache
         import pstats
+        import threading
         import time
 
         import vthreads
+        from vthreads._os.unpatched import current_frames
 
         vthreads.configure(parallelism=1, time_slice=0.001)
         vthreads.patch_all()
+        main = threading.get_ident()
+        gc.disable()  # A collection must not be under way as the profile begins.
+
+        def main_thread_waits():
+            frame = current_frames()[main]
+            return "= bare_wait(" in linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+
+        def profiled():
+            # From 3.12 cProfile has one stack for all threads, so the main thread's returns on its
+            # way to the wait would end this thread's calls. That happens with OS threads too.
+            while not main_thread_waits():
+                time.sleep(0.001)
+            profile.runcall(work)
 
         def work():
+            gc.enable()
             time.sleep(0.15)  # long enough for the main thread to look for signals
             while not vthreads.stats().preemptions:
                 sum(number for number in range(100_000))
 
         profile = cProfile.Profile()
-        vthreads.run(profile.runcall, work)
+        vthreads.run(profiled)
         assert pstats.Stats(profile).get_stats_profile().func_profiles["work"].cumtime >= 0.15
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="sys.monitoring is new in 3.12")
+@pytest.mark.parametrize("tool", ["PROFILER_ID", "DEBUGGER_ID"])
+def test_what_a_monitoring_tool_sees_of_the_runtimes_threads(tool):
+    """A profiler sees only the calls that they make for a thread. Others see finalizers too."""
+
+    def watch():
+        import sys
+        import threading
+        import time
+
+        import vthreads
+        from vthreads._os.unpatched import get_ident
+
+        vthreads.configure(parallelism=1)
+        vthreads.patch_all()
+        seen, finalized = set(), threading.Event()
+        mine = {get_ident()}
+
+        class Cycle:
+            def __del__(self):
+                finalized.set()
+
+        def note(code, *_):
+            seen.add((get_ident(), code.co_name))
+
+        def work():
+            mine.add(get_ident())
+            cycle = Cycle()
+            cycle.itself = cycle
+            del cycle
+            heap = []
+            while not finalized.is_set():
+                heap.append([[] for _ in range(1000)])
+                time.sleep(0)
+            vthreads.blocking(lambda: None)
+
+        tool, events = getattr(sys.monitoring, sys.argv[1]), sys.monitoring.events
+        sys.monitoring.use_tool_id(tool, "test")
+        for event in events.PY_START, events.PY_RETURN:
+            sys.monitoring.register_callback(tool, event, note)
+        sys.monitoring.set_events(tool, events.PY_START | events.PY_RETURN)
+        vthreads.run(work)
+        sys.monitoring.set_events(tool, 0)
+        print(*{name for ident, name in seen if ident not in mine})
+
+    names = set(program(watch, tool).stdout.split())
+    if tool == "DEBUGGER_ID":
+        assert "__del__" in names
+    else:
+        assert names == {"<lambda>", "_unmarked"}  # These are the compensated call.
 
 
 def test_an_asynchronous_exception_reaches_busy_and_parked_threads(hasty):

@@ -17,7 +17,7 @@ import greenlet
 import pytest
 
 import vthreads
-from tests.support import PATIENCE, ROOT, environment, program, results, until_parked
+from tests.support import PATIENCE, ROOT, environment, program, quiet, results, until_parked
 from vthreads._core import Pinned
 from vthreads._patch import fast_paths
 
@@ -60,13 +60,17 @@ WAITS = {
 
 @with_the_extension
 @pytest.mark.parametrize("name", WAITS)
-def test_a_plain_wait_switches_in_c(name, alone):
-    thread = alone(WAITS[name])
-    until_parked(thread)
-    alone(int).join()
-    assert thread._vthreads_task.greenlet.gr_frame.f_back.f_code is WAITS[name].__code__
-    thread.interrupt()
-    thread.join()
+def test_a_plain_wait_switches_in_c(name, no_collection):
+    """The C would stand aside for an armed tripwire and, without the GIL, for a collection."""
+    with vthreads.Scheduler(1, time_slice=0) as scheduler:
+        start = quiet().scheduler(scheduler).start
+        thread = start(WAITS[name])
+        until_parked(thread)
+        start(int).join()
+        parked_in = thread._vthreads_task.greenlet.gr_frame.f_back.f_code
+        thread.interrupt()
+        thread.join()
+    assert parked_in is WAITS[name].__code__
 
 
 @pytest.mark.parametrize("name", WAITS)

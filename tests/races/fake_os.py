@@ -171,6 +171,7 @@ def install():
         id(unpatched.monotonic): monotonic,
         id(unpatched.sleep): sleep,
         id(unpatched.start_thread): start_thread,
+        id(unpatched.start_muted_thread): start_thread,
         id(interpreter.world_stopped): world_stopped,
         id(unpatched.Signal): Signal,
         id(unpatched.Mutex): Mutex,

@@ -43,7 +43,7 @@ def start_and_wait(run: Callable[[], object]) -> None:
     use up all that it is allowed.
     """
     begun = unpatched.Signal()
-    unpatched.start_thread(_begin, (begun, run))
+    unpatched.start_muted_thread(_begin, (begun, run))
     begun.wait(_LONGEST_START)
 
 

@@ -28,8 +28,8 @@ def _wait(bare_wait: Callable[[float], T], unit: float, deadline: float | None) 
     when other threads get the GIL. So the main thread waits in stretches, which begin short and
     grow, and the handler runs between two of them.
 
-    The wait is a bare call. From 3.12 cProfile has one stack for all threads, and would take a call
-    that ended and began again here for one of the profiled thread's.
+    A wait with no deadline calls nothing that cProfile sees. From 3.12 that has one stack for all
+    threads, and would take a call that ended here for one of the profiled thread's.
     """
     stretch = _LONGEST_STRETCH
     if signals.is_main_thread():
@@ -37,7 +37,7 @@ def _wait(bare_wait: Callable[[float], T], unit: float, deadline: float | None) 
         stretch = _FIRST_STRETCH
     while True:
         left = _LONGEST_STRETCH if deadline is None else max(deadline - monotonic(), 0)
-        timeout = min(left, stretch)
+        timeout = left if left < stretch else stretch
         try:
             outcome = bare_wait(timeout * unit)
         except Empty:

@@ -129,7 +129,7 @@ class SteppedPool(Pool):
     def begin(self, main: Callable[[], None]) -> None:
         self.carrier.main = main
         try:
-            unpatched.start_thread(self.carrier.run, ())
+            unpatched.start_muted_thread(self.carrier.run, ())
         except BaseException:
             runtime.forget(self)
             self.carrier.reactor.poller.close()

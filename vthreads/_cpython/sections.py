@@ -21,6 +21,7 @@ only signals and preemption.
 import _thread
 import functools
 import inspect
+import operator
 import sys
 from collections.abc import Callable
 from mmap import MAP_PRIVATE, mmap
@@ -214,9 +215,41 @@ def unregister_thread() -> None:
 
 
 def stay_inside() -> None:
-    """Make the rest of this OS thread's life one section, which also hides it from profilers."""
+    """Make the rest of this OS thread's life one section."""
     register_thread()
-    _ints()[TRACING] += INSIDE
+    _ints()[TRACING] = INSIDE
+
+
+def muted(run: Callable[[], object]) -> Callable[[], object]:
+    """A new OS thread's function, which turns hooks off before the thread has a Python frame.
+
+    From 3.12 cProfile has one stack for all threads. It would take a call that begins or ends on
+    one of the runtime's threads for one of the profiled thread's.
+    """
+    steps = [
+        functools.partial(next, map(action, iter(source, None)))
+        for action, source in [
+            (being_muted.add, get_ident),
+            (capi.enter_tracing, capi.current_thread_state),
+            (being_muted.discard, get_ident),
+        ]
+    ]
+    return functools.partial(list, map(operator.methodcaller("__call__"), [*steps, run]))
+
+
+being_muted: set[int] = set()  # An audit hook that runs on one of these finds no frame of ours.
+
+
+def call_unmuted(function: Callable[[int], T], argument: int) -> T:
+    """Let hooks see a call in which a muted thread runs users' code, unless cProfile is on."""
+    state = _ints()
+    before = state[TRACING]
+    try:
+        if sys.version_info < (3, 12) or not sys.monitoring.get_tool(sys.monitoring.PROFILER_ID):
+            state[TRACING] = 0
+        return function(argument)
+    finally:
+        state[TRACING] = before
 
 
 def before_fork() -> None:
@@ -228,6 +261,7 @@ def after_fork_in_parent() -> None:
 
 
 def after_fork_in_child() -> None:
+    being_muted.clear()
     _registered.clear()
     _cached.clear()
     register_thread()

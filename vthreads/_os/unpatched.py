@@ -19,7 +19,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from vthreads._cpython.patching import built_in, original
-from vthreads._cpython.sections import atomic_step, get_ident
+from vthreads._cpython.sections import atomic_step, get_ident, muted
 
 __all__ = ["gc", "get_ident", "os", "select", "time"]
 
@@ -142,3 +142,8 @@ if TYPE_CHECKING or _sys.version_info >= (3, 13):
     Signal = _QueueSignal
 else:
     Signal = _LockSignal
+
+
+def start_muted_thread(function: Callable[..., object], args: tuple[object, ...]) -> None:
+    """Start one of the runtime's own threads, which no trace, profile or monitoring hook sees."""
+    start_thread(muted(partial(function, *args)), ())

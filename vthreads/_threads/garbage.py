@@ -12,6 +12,7 @@ from vthreads._core import (
     runtime,
 )
 from vthreads._cpython import frames, patching
+from vthreads._cpython.sections import call_unmuted
 from vthreads._os.unpatched import gc, monotonic
 from vthreads._sync.lock import ReentrantLock
 
@@ -28,7 +29,7 @@ def collect_alone(generation: int, automatic: bool = True) -> int:
         if automatic and not gc.isenabled():  # It has been turned off since this came due.
             return 0
         runtime.hide_from_collector()
-        return gc.collect(generation)
+        return call_unmuted(gc.collect, generation) if automatic else gc.collect(generation)
     finally:
         if alone:
             _collecting.release()

@@ -14,7 +14,7 @@ from typing import ClassVar
 
 from vthreads._config import PACKAGE
 from vthreads._core import Task, current_task, join, known_hosts, lifecycle, runtime
-from vthreads._cpython import patching, signals, threads
+from vthreads._cpython import patching, sections, signals, threads
 from vthreads._cpython.threads import stdlib
 from vthreads._os import unpatched
 from vthreads._os.unpatched import get_ident
@@ -34,7 +34,7 @@ def is_runtimes_own(ident: int, frame: FrameType) -> bool:
     """Whether the OS thread with this ident and innermost frame was started by vthreads."""
     while frame.f_back is not None:
         frame = frame.f_back
-    if frame.f_code.co_filename.startswith(PACKAGE):
+    if frame.f_code.co_filename.startswith(PACKAGE) or ident in sections.being_muted:
         return True
     host = known_hosts().get(ident)
     return host is not None and host.is_carrier

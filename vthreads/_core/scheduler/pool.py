@@ -187,7 +187,7 @@ class Pool:
             make_frugal(carrier)
         with self.mutex:
             try:
-                unpatched.start_thread(carrier.run, ())
+                unpatched.start_muted_thread(carrier.run, ())
             except RuntimeError:
                 carrier.reactor.poller.close()
                 raise
