@@ -44,11 +44,12 @@ from vthreads._core.spawning import (
 )
 from vthreads._core.stacks import hold_parked_references, innermost_frames, parked_frame
 from vthreads._core.stepping import SteppedCarrier, SteppedPool, current_director, new_stepped_pool
-from vthreads._core.task import Host, Task, TaskState, Wait, name_of
+from vthreads._core.task import SLEEP, Host, Task, TaskState, Wait, name_of
 from vthreads._core.waiter import FileWaiter, Waiter, raise_later
 from vthreads._cpython.sections import atomic, atomic_step, call_out
 
 __all__ = [
+    "SLEEP",
     # Who is running.
     "Host",
     "Task",

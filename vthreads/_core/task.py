@@ -5,6 +5,7 @@ A task's fields belong to its own thread unless their comment says otherwise.
 
 import enum
 import functools
+import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
@@ -56,6 +57,9 @@ class Owner(Protocol):
     _vthreads_value: object
 
     def _vthreads_fail(self, error: BaseException) -> None: ...
+
+
+SLEEP = sys.intern("sleep")  # A waiter is on this if it waits for nothing but the time.
 
 
 class Wait(Protocol):
@@ -250,6 +254,9 @@ class Host:
 
     def hurry(self, task: Task) -> None:
         """From any thread: if `task` has been preempted, give it the next slice."""
+
+    def expect_wait_for(self, holder: Task) -> None:
+        """The current task is about to wait for a lock that `holder` has."""
 
     def wake(self) -> bool:
         """From any thread: end this OS thread's sleep. Return False if it is gone."""

@@ -2,17 +2,14 @@
 
 import itertools
 import math
-import sys
 from heapq import heappop, heappush
 
-from vthreads._core import Task, Wait
+from vthreads._core import SLEEP, Task, Wait
 from vthreads._cpython.patching import original
 from vthreads._os import unpatched
 
 real_monotonic = original(unpatched.monotonic)
 _real_time, _real_counter = original(unpatched.time.time), original(unpatched.time.perf_counter)
-
-SLEEP = sys.intern("sleep")  # A waiter is on this if it waits for nothing but the time.
 
 # Deadlines this close are one instant. Otherwise the rounding of sums such as 0.1 + 0.2 would
 # decide their order, and that depends on where the clock began.

@@ -12,6 +12,7 @@ import threading
 import psutil
 
 from vthreads._core import (
+    SLEEP,
     BlockingCall,
     FileWaiter,
     Host,
@@ -24,7 +25,7 @@ from vthreads._core import (
 )
 from vthreads._cpython.threads import platform_threads, stdlib
 from vthreads._os.unpatched import os
-from vthreads._simulation.clock import SLEEP, Clock
+from vthreads._simulation.clock import Clock
 from vthreads._simulation.endpoints import Endpoints
 from vthreads._sync.lock import BaseLock
 

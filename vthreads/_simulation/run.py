@@ -17,6 +17,7 @@ from types import CodeType, FrameType
 
 from vthreads._concurrent import selection
 from vthreads._core import (
+    SLEEP,
     SteppedPool,
     Task,
     Wait,
@@ -31,7 +32,7 @@ from vthreads._cpython.async_exceptions import Error
 from vthreads._errors import Interrupted
 from vthreads._os import unpatched
 from vthreads._simulation import limits, report
-from vthreads._simulation.clock import SLEEP, Clock, real_monotonic
+from vthreads._simulation.clock import Clock, real_monotonic
 from vthreads._simulation.errors import Deadlock, LimitError, Unwind
 from vthreads._simulation.outside import Outside, is_call
 from vthreads._simulation.schedule import QUANTUM, Schedule, SimulatedThread

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from threading import TIMEOUT_MAX
 from typing import Self, TypeVar
 
-from vthreads._core import Alarm, NoPreemption, Shield, Task, Waiter, atomic, current_host
+from vthreads._core import SLEEP, Alarm, NoPreemption, Shield, Task, Waiter, atomic, current_host
 from vthreads._cpython import signals
 from vthreads._os import unpatched
 from vthreads._os.unpatched import monotonic
@@ -45,7 +45,7 @@ def sleep(seconds: float, /) -> None:
     if not 0 <= length < TIMEOUT_MAX:
         unpatched.sleep(seconds)  # This raises the stdlib's error.
     elif length:
-        wait_until(monotonic() + length, "sleep")
+        wait_until(monotonic() + length, SLEEP)
     else:
         yield_now()
 
@@ -70,7 +70,7 @@ def yield_now() -> None:
     """Let other threads run. A pending interrupt is raised here."""
     host = current_host()
     if host.task.interruption is not None or host.task.scopes:
-        wait_until(0.0, "sleep")
+        wait_until(0.0, SLEEP)
     host.yield_now()
 
 

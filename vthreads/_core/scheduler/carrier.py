@@ -391,7 +391,7 @@ class Carrier(Host):
             now = self.mounted_at = monotonic()
             if delays.watched:
                 delays.settle(queues, last_pass)
-            next_timer = timers.fire(now, ready) if timers.heap else None
+            next_timer = timers.fire(now, ready) if timers.heap or timers.passing else None
             busy = ready or queues.unstarted or queues.preempted
             if not (busy or yielded):
                 if not self._idle(None if next_timer is None else next_timer - now):
