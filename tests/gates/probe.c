@@ -2,6 +2,7 @@
 #include <Python.h>
 #include <fenv.h>
 #include <pthread.h>
+#include <stdbool.h>
 #include <structmember.h>
 #include <sys/syscall.h>
 
@@ -74,6 +75,27 @@ static PyObject *call_without_gil(PyObject *self, PyObject *callback) {
     PyGILState_Release(state);
     Py_END_ALLOW_THREADS;
     return result;
+}
+
+/* release(list): release the GIL for no time, and tell whether the list has anything in it. A
+   callable in it is called during the release. */
+static PyObject *release(PyObject *self, PyObject *list) {
+    PyObject *item = PyList_GET_SIZE(list) ? PyList_GET_ITEM(list, 0) : NULL;
+    bool calls_back = item && PyCallable_Check(item);
+    Py_BEGIN_ALLOW_THREADS;
+    if (calls_back) {
+        PyGILState_STATE state = PyGILState_Ensure();
+        Py_XDECREF(PyObject_CallNoArgs(item));
+        PyGILState_Release(state);
+    }
+    Py_END_ALLOW_THREADS;
+    return PyBool_FromLong(item != NULL);
+}
+
+static PyObject *release_often(PyObject *self, PyObject *times) {
+    for (long count = PyLong_AsLong(times); count; count--)
+        PyEval_RestoreThread(PyEval_SaveThread());
+    Py_RETURN_NONE;
 }
 
 static PyObject *use_stack(PyObject *self, PyObject *nothing) {
@@ -216,6 +238,8 @@ static PyObject *make_class(PyObject *self, PyObject *nothing) {
 }
 
 static PyMethodDef methods[] = {{"thread", note, METH_NOARGS},
+                                {"release", release, METH_O},
+                                {"release_often", release_often, METH_O},
                                 {"last", last, METH_NOARGS},
                                 {"is_mine", is_mine, METH_O},
                                 {"swap", swap, METH_O},

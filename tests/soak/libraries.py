@@ -115,6 +115,30 @@ def c_mutexes(rng):
 
 
 @workload
+def c_convoys(rng):
+    """Callbacks share a lock over calls that are nearly always brief, beside calls that last."""
+    lock, total = threading.Lock(), 0
+    numbers = (ctypes.c_int * 2)()
+    compare = _Comparison(lambda a, b: (dawdle(rng), 0)[1])
+
+    def add(rng):
+        nonlocal total
+        with lock:
+            seen = total
+            _libc.usleep(3000 if rng.random() < 0.01 else 0)
+            _libc.qsort(numbers, 2 if rng.random() < 0.01 else 1, 4, compare)  # one has no callback
+            total = seen + 1
+
+    def call(rng):
+        for _ in range(5):
+            _map_in_numpy(rng, lambda: add(rng))
+            _sleep_in_c(rng)
+
+    results([start(rng, call) for _ in range(6)])
+    expect(total, 120, "increments under a lock in callbacks")
+
+
+@workload
 def c_interrupts(rng):
     """An interrupt or a timeout ends a thread's calls, wherever in them it comes."""
     passing_errors = [_map_in_numpy, _parse_in_lxml]  # ctypes drops a callback's exception

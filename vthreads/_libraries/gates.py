@@ -46,6 +46,7 @@ class Status(NamedTuple):
     shadows: int = 0
     kept_shadows: int = 0
     hand_offs: int = 0
+    gil_keeps: int = 0  # Releases of the GIL that were put off; see keeping.c.
 
 
 def status() -> Status:

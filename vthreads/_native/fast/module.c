@@ -59,7 +59,8 @@ bool find_caller(Caller *caller, bool needs_carrier) {
     if (state->c_tracefunc || state->c_profilefunc || state->tracing % INSIDE || !has_room(state))
         return false;
     PyObject *host = current_host();
-    if (host && (IS(host, Carrier) || (!needs_carrier && IS(host, PlatformHost)))) {
+    if (host && (IS(host, Carrier) ||
+                 (!needs_carrier && PyObject_TypeCheck(host, (void *)the.PlatformHost)))) {
         *caller = (Caller){state, host, Py_NewRef(PEEK(host, Host_task))};
         return true;
     }

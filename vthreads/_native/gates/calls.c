@@ -88,7 +88,7 @@ void *call_as_shadow(Shadow *shadow, PyObject **sent) {
     Caller *caller = call->caller;
     bool in_section = caller->context.state->tracing >= IN_SECTION;
     shadow->state = BUSY;
-    call->released_at = call->released_for = call->has_host = call->finished = 0;
+    call->released_at = call->released_for = call->keeps = call->has_host = call->finished = 0;
     call->instruction = lend_thread(shadow);
     shadow->context.clock_offset = caller->context.clock_offset;
 
@@ -146,8 +146,10 @@ void serve_calls(Shadow *shadow) {
         uint64_t base = (shadow->ticket & ~(uint64_t)STAGE_MASK) + NEXT_CALL;
         uint64_t ticket = base + (call->may_hand_off ? INLINE : PINNED);
         atomic_store_explicit(&shadow->ticket, ticket, memory_order_release);
-        if (call->may_hand_off)
-            watch(call->caller, shadow);
+        if (call->may_hand_off) {
+            call->caller->running = shadow;
+            rouse_watcher();
+        }
         call->result = invoke(call->site, call->arguments);
         if (many)
             PyMem_Free(many);

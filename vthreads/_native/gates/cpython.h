@@ -1,4 +1,4 @@
-/* CPython's private headers, for `gil.c` and `thread_state.c`, under the names of the newest. */
+/* CPython's private headers, for the files that need them, under the names of the newest. */
 #pragma once
 #include "gates.h"
 
@@ -16,7 +16,9 @@
 
 #if PY_MINOR_VERSION >= 13
 #define FRAME(state) ((state)->current_frame)
+#define IS_ASKED_FOR_GIL(state) _Py_eval_breaker_bit_is_set(state, _PY_GIL_DROP_REQUEST_BIT)
 #else
+#define IS_ASKED_FOR_GIL(state) _Py_atomic_load_relaxed(&(state)->interp->ceval.gil_drop_request)
 #define FRAME(state) ((state)->cframe->current_frame)
 #define instr_ptr prev_instr
 #endif
@@ -24,4 +26,7 @@
 #define py_recursion_remaining recursion_remaining
 #define py_recursion_limit recursion_limit
 #define autoTSSkey gilstate.autoTSSkey
+#define GIL (&_PyRuntime.ceval.gil)
+#else
+#define GIL (interpreter->ceval.gil)
 #endif

@@ -58,7 +58,7 @@ typedef enum {
     MAKES_RESULT
 } Signature;
 
-enum { ARGUMENTS = 5, TLS_WORDS = 2 };
+enum { ARGUMENTS = 5, TLS_WORDS = 2, TABLE_BITS = 13, TABLE_SIZE = 1 << TABLE_BITS };
 enum { IN_SECTION = 256 }; /* what an atomic section adds to `PyThreadState.tracing` */
 enum { NO_THREAD = -1 };   /* the `tid` of a record that a fork has left behind */
 typedef void *(*Entry)(void *, void *, void *, void *, void *);
@@ -125,6 +125,9 @@ typedef struct {
     bool forked;             /* this is the child of a fork that the call made */
     const void *instruction; /* the one that makes the call */
     int64_t released_at, released_for, clock_at_hand_off, clock_at_end;
+    _Atomic int8_t *credit; /* this field and the next two are for keeping.c */
+    uint64_t gil_turn;
+    int keeps;
     _Atomic bool wants_gil;
     _Atomic int caller_stands_by; /* a futex; see fork.c */
     fenv_t floating_point;
@@ -160,6 +163,11 @@ static inline Context *born_with(Runner *runner) {
 /* Fibonacci hashing: an index of so many bits. */
 static inline size_t scatter(uint64_t key, int bits) {
     return key * UINT64_C(0x9E3779B97F4A7C15) >> (64 - bits);
+}
+
+/* One place in C may be quick for one line of Python and slow for another. Collisions cost time. */
+static inline size_t index_for(const void *place, const Call *call) {
+    return scatter((uintptr_t)place * 31 + (uintptr_t)call->instruction, TABLE_BITS);
 }
 
 /* What Python has provided. See `vthreads/_core/shadows.py`. */
@@ -232,9 +240,16 @@ void retake_gil(PyThreadState *state);
 void finish_handed_off(Shadow *shadow);
 void await_handed_off(Shadow *shadow, bool in_section);
 
+/* keeping.c */
+extern _Atomic uint64_t gil_turn;
+bool keep_gil(Shadow *shadow, const void *place);
+bool has_kept_gil(Shadow *shadow, bool was_brief);
+void revoke_gil(uint64_t turn, bool has_forked);
+
 /* watcher.c */
 extern THREAD_LOCAL Caller *this_caller;
-void watch(Caller *caller, Shadow *shadow);
+extern bool watcher_started;
+void rouse_watcher(void);
 Caller *caller_new(void);
 void watcher_after_fork(void);
 
@@ -258,6 +273,7 @@ void carrier_go_home(Context *carrier, Context *shadow);
 /* gil.c */
 const char *gil_probe(void);
 void gil_bind(Context *context);
+void set_attached(Context *context, bool attached);
 void pass_gil(Context *from, Context *to);
 bool has_released_gil(const Shadow *shadow);
 

@@ -15,8 +15,13 @@ const char *gil_probe(void) {
 void gil_bind(Context *Py_UNUSED(context)) {
 }
 
+void set_attached(Context *context, bool attached) {
+    PyThreadState *state = attached ? context->state : NULL;
+    _Py_atomic_store_relaxed(&_PyRuntime.gilstate.tstate_current, (uintptr_t)state);
+}
+
 void pass_gil(Context *Py_UNUSED(from), Context *to) {
-    _Py_atomic_store_relaxed(&_PyRuntime.gilstate.tstate_current, (uintptr_t)to->state);
+    set_attached(to, true);
 }
 
 bool has_released_gil(const Shadow *shadow) {
@@ -34,7 +39,7 @@ extern void *__tls_get_addr(TlsIndex *index);
 static TlsIndex tls_indexes[TLS_WORDS];
 
 static PyThreadState *_Atomic *last_holder(void) {
-    return (void *)&interpreter->ceval.gil->last_holder;
+    return (void *)&GIL->last_holder;
 }
 
 static int find_block(struct dl_phdr_info *library, size_t Py_UNUSED(size), void *found) {
@@ -79,7 +84,7 @@ void gil_bind(Context *context) {
             tls_indexes[index].module ? __tls_get_addr(&tls_indexes[index]) : NULL;
 }
 
-static void set_attached(Context *context, bool attached) {
+void set_attached(Context *context, bool attached) {
     PyThreadState *state = context->state;
     *context->tls[0] = attached ? state : NULL;
     if (context->tls[1])

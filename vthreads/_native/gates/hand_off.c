@@ -11,18 +11,16 @@
 
 /* In microseconds. A move costs about as much as a BRIEF call, so it pays only if other threads are
    ready to run. During a LONG call they are likely to become so. */
-enum { BRIEF = 150, LONG = 1000, LONGEST = 4000, ESTIMATE_BITS = 13 };
+enum { BRIEF = 150, LONG = 1000, LONGEST = 4000 };
 enum { FEW_READY = 4, PAUSE = 5000, PAUSE_PER_THREAD = 100 }; /* see `let_carrier_catch_up` */
 
 _Atomic long hand_offs;
 int calls_away;
-static _Atomic uint16_t estimates[1 << ESTIMATE_BITS]; /* for how long calls release the GIL */
-static bool only_waits[1 << ESTIMATE_BITS]; /* the last handed-off call hardly computed */
+static _Atomic uint16_t estimates[TABLE_SIZE]; /* for how long calls release the GIL */
+static bool only_waits[TABLE_SIZE];            /* the last handed-off call hardly computed */
 
-/* One function may be quick for one line of Python and slow for another. A collision costs time. */
 static _Atomic uint16_t *estimate_for(const Call *call) {
-    uintptr_t key = (uintptr_t)call->site * 31 + (uintptr_t)call->instruction;
-    return &estimates[scatter(key, ESTIMATE_BITS)];
+    return &estimates[index_for(call->site, call)];
 }
 
 void note_duration(Call *call) {
@@ -91,7 +89,7 @@ static bool move_and_release(Shadow *shadow) {
     Call *call = &shadow->call;
     long backlog = call->caller->backlog = count_ready(call);
     bool defers = backlog > FEW_READY && calls_away >= policy.cores &&
-                  !only_waits[estimate_for(call) - estimates];
+                  !only_waits[index_for(call->site, call)];
     bool moved = move_call(shadow);
     if (moved && defers)
         let_carrier_catch_up(call->caller, backlog);
@@ -107,7 +105,8 @@ PyThreadState *release_gil(void) {
         close_gates();
     if (!shadow || shadow->context.state != state)
         return PyEval_SaveThread();
-    if (!is_worth_moving(shadow) || !move_and_release(shadow))
+    if (!keep_gil(shadow, __builtin_return_address(0)) &&
+        !(is_worth_moving(shadow) && move_and_release(shadow)))
         PyEval_SaveThread();
     shadow->call.released_at = read_clock(CLOCK_MONOTONIC);
     return state;
@@ -118,8 +117,11 @@ void retake_gil(PyThreadState *state) {
     if (!shadow || !shadow->call.released_at)
         return PyEval_RestoreThread(state);
     Call *call = &shadow->call;
-    call->released_for += read_clock(CLOCK_MONOTONIC) - call->released_at + 1;
+    int64_t took = read_clock(CLOCK_MONOTONIC) - call->released_at + 1;
+    call->released_for += took;
     call->released_at = 0;
+    if (has_kept_gil(shadow, took < 1000 * BRIEF))
+        return;
     atomic_store_explicit(&call->wants_gil, true, memory_order_relaxed);
     PyEval_RestoreThread(state);
     atomic_store_explicit(&call->wants_gil, false, memory_order_relaxed);
@@ -166,7 +168,7 @@ void await_handed_off(Shadow *shadow, bool in_section) {
         calls_away--;
         int64_t computed = call->clock_at_end - call->clock_at_hand_off;
         carrier->clock_offset += computed;
-        only_waits[estimate_for(call) - estimates] = computed < 1000 * LONG;
+        only_waits[index_for(call->site, call)] = computed < 1000 * LONG;
         carrier_go_home(carrier, &shadow->context);
         fesetenv(&call->floating_point);
     }

@@ -80,7 +80,8 @@ static PyObject *set_limits(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static PyObject *counts(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
-    return Py_BuildValue("innl", site_count, shadow_count, kept_count, (long)hand_offs);
+    return Py_BuildValue("innll", site_count, shadow_count, kept_count, (long)hand_offs,
+                         (long)gil_turn / 2);
 }
 
 static PyObject *py_add_code(PyObject *Py_UNUSED(module), PyObject *args) {

@@ -1,4 +1,4 @@
-/* The watcher: a thread without the GIL that finds calls which hold up their carrier.
+/* The watcher: a thread without the GIL that finds calls which hold up their carrier or the GIL.
 
    It looks twice a millisecond while calls are being made, and otherwise sleeps. A call publishes
    itself and then reads `awake`; the watcher clears `awake` and then looks once more. So one of the
@@ -10,10 +10,9 @@ enum { TICK = 500000, QUIET_TICKS = 20 };
 THREAD_LOCAL Caller *this_caller;
 static Caller *_Atomic callers;
 static _Atomic int awake, called;
-static bool started;
+bool watcher_started;
 
-void watch(Caller *caller, Shadow *shadow) {
-    caller->running = shadow;
+void rouse_watcher(void) {
     atomic_store_explicit(&called, 1, memory_order_relaxed);
     if (!awake) {
         awake = 1;
@@ -42,7 +41,9 @@ static Runner *look_at(Caller *caller, int64_t now) {
 
 /* Return whether any call has been in progress since the last look. */
 static bool look(void) {
-    bool busy = atomic_exchange(&called, 0);
+    static uint64_t seen_turn;
+    revoke_gil(seen_turn, false);
+    bool busy = atomic_exchange(&called, 0) | (seen_turn = gil_turn) % 2;
     for (Caller *caller = callers; caller; caller = caller->next) {
         if (!caller->running)
             continue;
@@ -92,7 +93,7 @@ static void on_thread_exit(void *caller) {
 Caller *caller_new(void) {
     if (!callers && pthread_key_create(&farewell, on_thread_exit))
         return NULL;
-    started = started || start_watcher();
+    watcher_started = watcher_started || start_watcher();
     Caller *caller = callers;
     while (caller && caller->context.home.tid)
         caller = caller->next;
@@ -117,5 +118,6 @@ Caller *caller_new(void) {
 void watcher_after_fork(void) {
     for (Caller *caller = callers; caller; caller = caller->next)
         caller->running = NULL;
-    started = false;
+    watcher_started = false;
+    revoke_gil(gil_turn, true); /* a library may have forked by itself */
 }

@@ -1,0 +1,169 @@
+"""Calls that share a lock do not queue for it, and what prevents that holds nobody up for good."""
+
+import contextlib
+import functools
+import os
+import threading
+
+import pytest
+
+import vthreads
+from tests.gates.test_hand_off import until_handed_off
+from tests.support import PATIENCE, results, until
+from vthreads._core import shadows
+from vthreads._libraries import gates
+
+
+@pytest.fixture
+def call_away(probe, alone):
+    """The GIL is kept only while some call has been handed off."""
+    source, sink = os.pipe()
+    thread = alone(probe.wait, source)
+    until_handed_off()
+    yield
+    os.write(sink, b"x")
+    thread.result(PATIENCE)
+    os.close(source)
+    os.close(sink)
+
+
+def keeps_in(call, *args):
+    """All calls that go through here are made by one instruction, and so share their credit."""
+    before = gates.status().gil_keeps
+    call(*args)
+    return gates.status().gil_keeps - before
+
+
+def until_kept(call, *args):
+    until(lambda: any(keeps_in(call, *args) for _ in range(50)))
+
+
+def test_the_gil_is_released_as_usual_while_no_call_is_away(run):
+    @run
+    def _():
+        import vthreads
+        from vthreads._libraries import gates
+
+        vthreads.patch_all()
+        import probe
+
+        vthreads.run(lambda: [probe.release([]) for _ in range(200)])
+        assert gates.status().gil_keeps == 0
+
+
+def test_a_kept_release_that_lasts_lets_every_thread_run(probe, alone, pipe, call_away):
+    def receive(is_there):
+        if is_there:
+            pipe.send()
+        else:
+            vthreads.spawn(pipe.send)
+        probe.wait(pipe.fd)
+
+    def surprise():
+        until_kept(receive, True)
+        return keeps_in(receive, False)
+
+    alone(until, surprise).result(PATIENCE)
+
+
+def test_a_kept_release_may_call_back_and_is_then_not_kept_for_a_while(probe, alone, call_away):
+    calls = []
+
+    def surprise():
+        until_kept(probe.release, [])
+        calls.clear()
+        return sum(keeps_in(probe.release, [lambda: calls.append(1)]) for _ in range(20))
+
+    def work():
+        while not (keeps := surprise()):
+            pass
+        return keeps
+
+    assert alone(work).result(PATIENCE) <= 5
+    assert len(calls) == 20
+
+
+def test_a_c_loop_of_kept_releases_gives_the_gil_to_whoever_asks(probe, alone, call_away):
+    flag, before = [], gates.status().gil_keeps
+    spinner = alone(list, iter(functools.partial(probe.release, flag), True))
+    until(lambda: gates.status().gil_keeps > before + 1000)
+    flag.append(True)
+    spinner.result(PATIENCE)
+
+
+def test_a_call_that_computes_in_brief_releases_is_not_made_serial(probe, alone, call_away):
+    def work():
+        until_kept(probe.release_often, 1)
+        return keeps_in(probe.release_often, 1000)
+
+    assert alone(work).result(PATIENCE) <= 4
+
+
+@pytest.fixture
+def stays(monkeypatch):
+    """It lists the stays that have begun, each as a list that is filled when it ends."""
+    made, stay = [], shadows.ShadowHost._stay
+
+    def record(*args):
+        made.append(ended := [])
+        ended.append(stay(*args))
+
+    monkeypatch.setattr(shadows, "_debt_ends", 0.0)
+    monkeypatch.setattr(shadows.ShadowHost, "_stay", record)
+    return made
+
+
+def take(lock):
+    with lock:
+        pass
+
+
+@pytest.fixture
+def contend(probe, alone, pipe, stays):
+    """Each call adds a callback that waits for a lock, which a long call holds."""
+    lock = threading.Lock()
+
+    def hold():
+        with lock:
+            probe.wait(pipe.fd)
+
+    def wait_for_it(guard):
+        with guard():
+            probe.call(functools.partial(take, lock))
+
+    def add(guard=contextlib.nullcontext):
+        threads.append(alone(wait_for_it, guard))
+        until(lambda: all(each._vthreads_task in shadows._away for each in threads) and all(stays))
+
+    threads = [alone(hold)]
+    until(lambda: threads[0]._vthreads_task in shadows._away)
+    yield add
+    results([*threads, alone(pipe.send)])
+
+
+@pytest.mark.parametrize("guard", [contextlib.nullcontext, vthreads.no_preemption])
+def test_a_callback_stays_for_another_calls_lock_but_not_for_long(contend, alone, stays, guard):
+    until(lambda: contend(guard) or stays)  # The watcher may hand one off before it can stay.
+    alone(int).result(PATIENCE)
+
+
+def test_a_callback_does_not_stay_for_a_parked_threads_lock(probe, alone, stays):
+    lock = threading.Lock()
+
+    def hold():
+        with lock:
+            contender = vthreads.spawn(probe.call, functools.partial(take, lock))
+            until(lambda: lock._waiters)
+        contender.result()
+
+    alone(hold).result(PATIENCE)
+    assert not stays
+
+
+def test_stays_in_vain_take_a_bounded_share_of_the_time(contend, stays, monkeypatch):
+    monkeypatch.setattr(shadows, "_COST_OF_VAIN_STAY", 1000)
+    monkeypatch.setattr(shadows, "_MOST_DEBT", 2500)
+    until(lambda: contend() or len(stays) == 3)
+    for _ in range(5):
+        contend()
+    assert len(stays) == 3
