@@ -201,7 +201,8 @@ for _name in ("bcrypt", "Pillow", "pandas"):
 _SHORT_CALL = Ahead("threads", 0.6 if sys.version_info < (3, 12) else 0.5)
 
 
-def _additions_a_second(run: Run, count: int) -> Figures:
+def _additions_a_second(run: Run, count: int, passes: int) -> Figures:
+    """The passes last a few seconds in all, so that each peer meets the machine at its quietest."""
     small = importlib.import_module("numpy").ones(4)
 
     def add() -> None:
@@ -209,15 +210,15 @@ def _additions_a_second(run: Run, count: int) -> Figures:
             total = small + small
         assert total[0] == 2
 
-    return {"calls/s": count / run.best(run.call, timed, add)}
+    return {"calls/s": count / run.best(run.call, timed, add, passes=passes)}
 
 
 @benchmark("Adding two small NumPy arrays", PEERS, _SHORT_CALL)
 def short_call(run: Run) -> Figures:
-    return _additions_a_second(run, run.size(100_000, 100))
+    return _additions_a_second(run, run.size(50_000, 100), passes=100)
 
 
-@benchmark("The same beside a computing OS thread", PEERS, _SHORT_CALL, rounds=3)
+@benchmark("The same beside a computing OS thread", PEERS, _SHORT_CALL)
 def short_call_beside_computation(run: Run) -> Figures:
     def spin() -> None:
         while True:
@@ -227,7 +228,7 @@ def short_call_beside_computation(run: Run) -> Figures:
         run.library.Thread.of_platform().daemon(True).start(spin)
     else:
         threading.Thread(target=spin, daemon=True).start()
-    return _additions_a_second(run, run.size(200_000, 100))
+    return _additions_a_second(run, run.size(200_000, 100), passes=20)
 
 
 @benchmark("Importing NumPy and pandas", PEERS, Ahead("threads", 1 / 1.25))
