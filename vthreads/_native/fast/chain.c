@@ -1,8 +1,6 @@
 /* The part of `Carrier._work` between one brief task's function and the next one's.
- *
- * Python calls the functions, since a C frame beneath them would cost every parked thread.
- */
 
+   Python calls the functions, since a C frame beneath them would cost every parked thread. */
 #include "fast.h"
 
 /* Whether the thread state holds nothing that an ending thread must clear. */

@@ -1,8 +1,6 @@
 /* `Channel.send` and `receive` without a timeout. These always go by the channel's lock.
- *
- * If the channel closes during a wait they decline, and the Python finds that it is closed.
- */
 
+   If the channel closes during a wait they decline, and the Python finds that it is closed. */
 #include "fast.h"
 
 /* Queue a new waiter of `class`, unless the Python has to sweep the queue or cancel the wait. */

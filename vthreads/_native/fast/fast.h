@@ -1,12 +1,11 @@
 /* What the fast paths share. The Python is complete, and is the specification.
- *
- * A fast path does the common case of one Python function, on the same objects. For anything else
- * it returns `DECLINED`, with those objects in a state from which the Python function can begin.
- *
- * It runs with no hook set or running, with room to call Python, and inside an atomic section. One
- * that may wait runs only on a `Carrier`, where no signal handler does. So the only exceptions that
- * it meets are a lack of memory and one that is thrown into its greenlet.
- */
+
+   A fast path does the common case of one Python function, on the same objects. For anything else
+   it returns `DECLINED`, with those objects in a state from which the Python function can begin.
+
+   It runs with no hook set or running, with room to call Python, and inside an atomic section. One
+   that may wait runs only on a `Carrier`, where no signal handler does. So the only exceptions that
+   it meets are a lack of memory and one that is thrown into its greenlet. */
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -92,7 +91,7 @@ static inline void drop_owned(PyObject **variable) {
 #define GET(object, member) PyMember_GetOne((const char *)(object), &field.member)
 #define SET(object, member, value) ((void)PyMember_SetOne((char *)(object), &field.member, value))
 /* It stands between publishing one thing and looking at another, so that of two threads that race,
- * one sees the other. */
+   one sees the other. */
 #define FENCE() __atomic_thread_fence(__ATOMIC_SEQ_CST)
 #define HAS_GIL false
 #else

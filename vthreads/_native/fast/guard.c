@@ -1,8 +1,6 @@
 /* A buffered stream's method under its guard, while no other thread wants that guard.
- *
- * The method may run users' code, so unlike the other fast paths this one is not a section.
- */
 
+   The method may run users' code, so unlike the other fast paths this one is not a section. */
 #include "fast.h"
 
 /* Count a line. Return 0, having done nothing, for the one after which the guard may be dropped. */

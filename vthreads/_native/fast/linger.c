@@ -1,11 +1,9 @@
 /* A brief spin without the GIL, for two OS threads that take turns. See `_core/lingering.py`. */
-
 #include "fast.h"
 
 static _Atomic unsigned turns;
 
-/* The count changes only once the GIL is free, so the thread that sees that does not sleep on it.
- */
+/* The count changes only once the GIL is free, so whoever sees that does not sleep on it. */
 PyObject *linger(PyObject *Py_UNUSED(module), PyObject *seconds) {
     double end = monotonic() + PyFloat_AS_DOUBLE(seconds);
     PyThreadState *state = PyEval_SaveThread();

@@ -1,5 +1,4 @@
 /* Taking and releasing a lock that nobody waits for. The holder is the item 0 of its state. */
-
 #include "fast.h"
 
 int take(PyObject *lock, PyObject *task) {
@@ -36,16 +35,11 @@ int unlock(PyObject *lock) {
     return has_waiters(lock) ? clean_up(name._wake_next, lock, NULL) : 0;
 }
 
-static bool is_held_by(PyObject *lock, PyObject *task) {
-    Owned holder = item_of(PEEK(lock, BaseLock__state), the.zero);
-    return holder == task;
-}
-
 /* Release a reentrant lock that `task` holds once. Return 0, having done nothing, if it does not,
- * or if others wait. */
+   or if others wait. */
 int unlock_reentrant(PyObject *lock, PyObject *task) {
-    if (PEEK(lock, ReentrantLock__depth) != the.zero || has_waiters(lock) ||
-        !is_held_by(lock, task))
+    Owned holder = item_of(PEEK(lock, BaseLock__state), the.zero);
+    if (holder != task || PEEK(lock, ReentrantLock__depth) != the.zero || has_waiters(lock))
         return 0;
     return unlock(lock) < 0 ? -1 : 1;
 }

@@ -1,5 +1,4 @@
 /* The way in: the `FastPath` type, which checks what every fast path assumes, and `connect`. */
-
 #include "fast.h"
 
 #define INSIDE 256 /* These two are as in `_cpython/sections.py`. */
@@ -20,8 +19,7 @@ static bool has_room(PyThreadState *state) {
 }
 
 /* The last host found is remembered under the GIL, until `hosts` changes in any way, as it does for
- * `Pinned`, a simulation or a fork. Python 3.11 numbers a dict's versions, and later ones call us.
- */
+   `Pinned`, a simulation or a fork. Python 3.11 numbers a dict's versions; later ones call us. */
 static struct {
     unsigned long ident;
     uint64_t version;

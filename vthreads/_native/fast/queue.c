@@ -1,9 +1,7 @@
 /* `put` and `get` of a plain `queue.Queue`, under its own mutex and with its own conditions.
- *
- * With the GIL it is enough that the mutex is free, because nothing here can let another thread run
- * before the last step, which is to wake one.
- */
 
+   With the GIL it is enough that the mutex is free, because nothing here can let another thread run
+   before the last step, which is to wake one. */
 #include "fast.h"
 
 /* The attributes of a queue. Each is owned, or NULL. */

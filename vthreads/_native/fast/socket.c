@@ -1,8 +1,6 @@
 /* The first attempt of `recv`, `recv_into`, `send` and `sendall`. Parking is left to the Python.
- *
- * An attempt never waits and moves a bounded number of bytes, so it keeps the GIL.
- */
 
+   An attempt never waits and moves a bounded number of bytes, so it keeps the GIL. */
 #include "fast.h"
 #include <errno.h>
 #include <sys/socket.h>

@@ -1,5 +1,4 @@
 /* Starting a virtual thread from another: `spawn`, and `start_virtual` for a `threading.Thread`. */
-
 #include "fast.h"
 
 enum { IDENT_BITS = 20, IDENT_STEP = 8 }; /* These are as in `_core/idents.py`. */

@@ -1,5 +1,4 @@
 /* Leaving the carrier to the next task: `Carrier.block`, `yield_now` and `time.sleep`. */
-
 #include "fast.h"
 #include "greenlet.h"
 
@@ -69,7 +68,7 @@ static int switch_away(const Caller *caller, PyObject *waiter, PyObject *deadlin
             return -1;
     }
     /* While that Python ran, the monitor may have armed the tripwire or a collection may have
-     * begun. A second timer does no harm. */
+       begun. A second timer does no harm. */
     if (state->c_tracefunc || state->c_profilefunc || PyList_GET_SIZE(the.holds))
         return 1;
     double now = monotonic();

@@ -1,5 +1,4 @@
 /* `Waiter`, and `join`. A wait that can be cancelled, or has timed out, goes on in Python. */
-
 #include "fast.h"
 
 PyObject *new_waiter(const Caller *caller, PyObject *class, PyObject *on) {

@@ -8,33 +8,42 @@
 
 static __thread Shadow *kept_at_fork;
 
-/* Before CPython forks. The child's handler could not look this up, since it may lack the GIL. */
-void note_kept_shadow(void) {
+/* Before CPython forks. In a callback, wait until the carrier stands by. That it is at rest is not
+   enough, since it rests for other calls too. */
+PyObject *prepare_fork(PyObject *Py_UNUSED(module), PyObject *is_recalled) {
+    if (is_recalled == Py_True) {
+        Py_BEGIN_ALLOW_THREADS;
+        while (!atomic_exchange(&this_shadow->call.caller_stands_by, 0))
+            futex_wait(&this_shadow->call.caller_stands_by, 0);
+        context_await_rest(&this_shadow->call.caller->context);
+        Py_END_ALLOW_THREADS;
+    }
+    /* The child's handler could not look this up, since it may lack the GIL. */
     kept_at_fork = this_shadow ? NULL : shadow_kept_by(PyThreadState_Get());
     if (kept_at_fork && !this_caller)
         caller_new();
+    Py_RETURN_NONE;
 }
 
-/* As the shadow. That the carrier is at rest is not enough, since it rests for other calls too. */
-void await_stand_by(Shadow *shadow) {
-    Py_BEGIN_ALLOW_THREADS;
-    while (!atomic_exchange(&shadow->call.caller_stands_by, 0))
-        futex_wait(&shadow->call.caller_stands_by, 0);
-    context_await_rest(&shadow->call.caller->context);
-    Py_END_ALLOW_THREADS;
-}
-
-/* As the caller. In the parent the shadow rings its runner; in the child it switches here. */
-void stand_by(Shadow *shadow) {
-    Context *carrier = &shadow->call.caller->context;
-    shadow->call.caller_stands_by = 1;
-    futex_wake(&shadow->call.caller_stands_by);
+/* As the caller. Return True in the child, where the shadow switches here. */
+PyObject *stand_by(PyObject *Py_UNUSED(module), PyObject *shadow_ident) {
+    Call *call = &context_named(shadow_ident)->shadow->call;
+    Context *carrier = &call->caller->context;
+    call->caller_stands_by = 1;
+    futex_wake(&call->caller_stands_by);
     PyEval_SaveThread();
     context_rest(carrier, carrier->runner, NULL);
-    if (!shadow->call.forked) {
-        context_arrive(carrier);
-        PyEval_RestoreThread(carrier->state);
-    }
+    if (call->forked)
+        Py_RETURN_TRUE;
+    context_arrive(carrier);
+    PyEval_RestoreThread(carrier->state);
+    Py_RETURN_FALSE;
+}
+
+/* As the shadow, in the parent. */
+PyObject *dismiss_caller(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
+    runner_ring(this_shadow->call.caller->context.runner);
+    Py_RETURN_NONE;
 }
 
 typedef struct Link {

@@ -187,11 +187,13 @@ typedef struct {
     PyObject *error[3];
 } Aside;
 
+typedef PyObject *Method(PyObject *module, PyObject *arguments); /* what Python calls */
+
 #pragma GCC visibility push(hidden)
 
 /* sites.c */
 extern int site_count;
-bool add_code(uintptr_t start, uintptr_t end, Loan loan, bool needs_opening);
+Method add_code;
 Loan loan_at(const void *function);
 void *behind_gate(void *pointer);
 void store_pointer(void **where, void *value, bool stays_writable);
@@ -208,9 +210,8 @@ void gate_object(PyObject *object);
 void keep_hashes(void);
 
 /* imports.c */
-extern PyObject *recorded;
+Method record_into, stand_in;
 void *call_maker(const Site *site, void **arguments);
-void stand_in(void **where, int role);
 
 /* calls.c */
 extern THREAD_LOCAL bool is_platform_thread;
@@ -297,9 +298,7 @@ int run_last_before_fork(PyObject *hook);
 bool guard_credentials(void);
 
 /* fork.c */
-void note_kept_shadow(void);
-void await_stand_by(Shadow *shadow);
-void stand_by(Shadow *shadow);
+Method prepare_fork, stand_by, dismiss_caller;
 void adopt_child(Shadow *shadow);
 bool guard_forks(void);
 
@@ -307,6 +306,7 @@ bool guard_forks(void);
 extern Policy policy;
 extern Names names;
 extern PyInterpreterState *interpreter;
+Context *context_named(PyObject *ident);
 PyObject *peek(PyObject *owner, PyObject *name);
 
 #pragma GCC visibility pop

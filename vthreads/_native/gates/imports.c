@@ -1,10 +1,15 @@
 /* Standing in for some of the CPython functions that a library imports, by changing the library's
    pointers to them. That is how we learn that it releases the GIL, or has made a class or a
-   callable, which it may do at any time. `vthreads/_libraries/stand_ins.py` says which functions.
- */
+   callable, which it may do at any time. `_libraries/stand_ins.py` says which functions. */
 #include "gates.h"
 
-PyObject *recorded; /* a list of what has been made while an import is in progress, or NULL */
+static PyObject
+    *recorded; /* a list of what has been made while an import is in progress, or NULL */
+
+PyObject *record_into(PyObject *Py_UNUSED(module), PyObject *list) {
+    Py_XSETREF(recorded, PyList_Check(list) ? Py_NewRef(list) : NULL);
+    Py_RETURN_NONE;
+}
 
 static void note_made(PyObject *object) {
     if (object && !PyErr_Occurred() && PyThreadState_Get()->interp == interpreter) {
@@ -34,11 +39,15 @@ static void track(PyObject *object) {
         note_made(object);
 }
 
-/* `role` counts through the three kinds of maker, and then these functions. */
-void stand_in(void **where, int role) {
+/* stand_in(address, role). A role counts through the three kinds of maker, and then `functions`. */
+PyObject *stand_in(PyObject *Py_UNUSED(module), PyObject *args) {
     void *functions[] = {track, release_gil, retake_gil};
+    unsigned long where, role;
+    if (!PyArg_ParseTuple(args, "kk", &where, &role))
+        return NULL;
     if (MAKES_FIRST + role <= MAKES_RESULT)
-        gate_pointer(where, MAKES_FIRST + role, 0, LOAN_CALL);
+        gate_pointer((void *)where, MAKES_FIRST + role, 0, LOAN_CALL);
     else
-        store_pointer(where, functions[MAKES_FIRST + role - MAKES_RESULT - 1], false);
+        store_pointer((void *)where, functions[MAKES_FIRST + role - MAKES_RESULT - 1], false);
+    Py_RETURN_NONE;
 }

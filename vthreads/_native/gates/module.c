@@ -1,5 +1,5 @@
-/* The module's functions, and the self-test. `vthreads/_core/shadows.py` and
-   `vthreads/_libraries/gates.py` are their only callers. */
+/* The module, and its self-test. `vthreads/_core/shadows.py` and
+   `vthreads/_libraries/gates.py` are its only users. */
 #include "gates.h"
 
 Policy policy;
@@ -84,39 +84,14 @@ static PyObject *counts(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing
                          (long)gil_turn / 2);
 }
 
-static PyObject *py_add_code(PyObject *Py_UNUSED(module), PyObject *args) {
-    unsigned long start, end;
-    int loan, needs_opening;
-    if (!PyArg_ParseTuple(args, "kkip", &start, &end, &loan, &needs_opening))
-        return NULL;
-    return add_code(start, end, loan, needs_opening) ? Py_NewRef(Py_None) : PyErr_NoMemory();
-}
-
-static PyObject *py_stand_in(PyObject *Py_UNUSED(module), PyObject *args) {
-    unsigned long where;
-    int role;
-    if (!PyArg_ParseTuple(args, "ki", &where, &role))
-        return NULL;
-    stand_in((void **)where, role);
-    Py_RETURN_NONE;
-}
-
-static PyObject *record_into(PyObject *Py_UNUSED(module), PyObject *list) {
-    Py_XSETREF(recorded, PyList_Check(list) ? Py_NewRef(list) : NULL);
-    Py_RETURN_NONE;
-}
-
 static PyObject *gate(PyObject *Py_UNUSED(module), PyObject *objects) {
     for (Py_ssize_t index = 0; index < PyList_Size(objects); index++)
         gate_object(PyList_GET_ITEM(objects, index));
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
-static PyObject *py_gate_calls(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyTypeObject *type;
-    if (!PyArg_ParseTuple(args, "O!", &PyType_Type, &type))
-        return NULL;
-    gate_calls(type, LOAN_THREAD);
+static PyObject *py_gate_calls(PyObject *Py_UNUSED(module), PyObject *type) {
+    gate_calls((PyTypeObject *)type, LOAN_THREAD);
     Py_RETURN_NONE;
 }
 
@@ -128,7 +103,7 @@ static PyObject *call(PyObject *Py_UNUSED(module), PyObject *args) {
     return call_through(PyThreadState_Get(), &site, arguments);
 }
 
-static Context *context_named(PyObject *ident) {
+Context *context_named(PyObject *ident) {
     void *pointer = PyLong_AsVoidPtr(ident);
     return this_shadow && pointer == get_thread_pointer() ? &this_shadow->context
                                                           : context_of(pointer);
@@ -195,38 +170,20 @@ static PyObject *send_signal(PyObject *Py_UNUSED(module), PyObject *args) {
     return PyBool_FromLong(sent);
 }
 
-static PyObject *py_stand_by(PyObject *Py_UNUSED(module), PyObject *ident) {
-    Shadow *shadow = context_named(ident)->shadow;
-    stand_by(shadow);
-    return PyBool_FromLong(shadow->call.forked);
-}
-
-static PyObject *prepare_fork(PyObject *Py_UNUSED(module), PyObject *recalled) {
-    if (recalled == Py_True)
-        await_stand_by(this_shadow);
-    note_kept_shadow();
-    Py_RETURN_NONE;
-}
-
-static PyObject *dismiss_caller(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
-    runner_ring(this_shadow->call.caller->context.runner);
-    Py_RETURN_NONE;
-}
-
 static PyMethodDef methods[] = {{"start", start, METH_VARARGS, NULL},
                                 {"set_limits", set_limits, METH_VARARGS, NULL},
                                 {"counts", counts, METH_NOARGS, NULL},
-                                {"add_code", py_add_code, METH_VARARGS, NULL},
-                                {"stand_in", py_stand_in, METH_VARARGS, NULL},
+                                {"add_code", add_code, METH_VARARGS, NULL},
+                                {"stand_in", stand_in, METH_VARARGS, NULL},
                                 {"record_into", record_into, METH_O, NULL},
                                 {"gate", gate, METH_O, NULL},
-                                {"gate_calls", py_gate_calls, METH_VARARGS, NULL},
+                                {"gate_calls", py_gate_calls, METH_O, NULL},
                                 {"call", call, METH_VARARGS, NULL},
                                 {"task_of", task_of, METH_O, NULL},
                                 {"hand_off", hand_off, METH_NOARGS, NULL},
                                 {"whereabouts", whereabouts, METH_O, NULL},
                                 {"send_signal", send_signal, METH_VARARGS, NULL},
-                                {"stand_by", py_stand_by, METH_O, NULL},
+                                {"stand_by", stand_by, METH_O, NULL},
                                 {"prepare_fork", prepare_fork, METH_O, NULL},
                                 {"dismiss_caller", dismiss_caller, METH_NOARGS, NULL},
                                 {NULL, NULL, 0, NULL}};

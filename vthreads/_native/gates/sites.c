@@ -12,7 +12,7 @@ enum { INDEX_BITS = 17, PAGE = 4096 };
 typedef struct {
     uintptr_t start, end;
     Loan loan;
-    bool needs_opening; /* its function looks for itself, so only a gate that opens will do */
+    int needs_opening; /* its function looks for itself, so only a gate that opens will do */
 } Code;
 
 static Site sites[GATE_COUNT];
@@ -21,33 +21,31 @@ int site_count;
 static Code *code; /* in order of address */
 static size_t code_count;
 
-static size_t ranges_up_to(uintptr_t address) {
-    size_t low = 0, high = code_count;
-    while (low < high) {
-        size_t middle = (low + high) / 2;
-        if (code[middle].start <= address)
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    return low;
-}
-
-/* From now on, pointers into this range are gated when they are met. */
-bool add_code(uintptr_t start, uintptr_t end, Loan loan, bool needs_opening) {
+/* add_code(start, end, loan, needs_opening): from now on, gate pointers into this range. */
+PyObject *add_code(PyObject *Py_UNUSED(module), PyObject *args) {
+    Code new;
+    if (!PyArg_ParseTuple(args, "kkIp", &new.start, &new.end, &new.loan, &new.needs_opening))
+        return NULL;
     Code *longer = realloc(code, (code_count + 1) * sizeof *code);
     if (!longer)
-        return false;
-    code = longer;
-    size_t at = ranges_up_to(start);
-    memmove(&code[at + 1], &code[at], (code_count++ - at) * sizeof *code);
-    code[at] = (Code){start, end, loan, needs_opening};
-    return true;
+        return PyErr_NoMemory();
+    size_t at = code_count++;
+    for (code = longer; at && code[at - 1].start > new.start; at--)
+        code[at] = code[at - 1];
+    code[at] = new;
+    Py_RETURN_NONE;
+}
+
+static int compare_with_range(const void *address, const void *range) {
+    const Code *each = range;
+    return (uintptr_t)address < each->start ? -1 : (uintptr_t)address >= each->end;
 }
 
 static Code code_at(const void *function) {
-    size_t count = ranges_up_to((uintptr_t)function);
-    return count && (uintptr_t)function < code[count - 1].end ? code[count - 1] : (Code){0};
+    Code *found = code && function
+                      ? bsearch(function, code, code_count, sizeof *code, compare_with_range)
+                      : NULL;
+    return found ? *found : (Code){0};
 }
 
 Loan loan_at(const void *function) {
@@ -59,8 +57,7 @@ void *behind_gate(void *pointer) {
     return index < GATE_COUNT ? (void *)sites[index].entry : pointer;
 }
 
-/* The pointer may be among a library's constants. Adding 0 through a futex tells without a fault.
- */
+/* It may be among the constants of a library. Adding 0 through a futex tells without a fault. */
 void store_pointer(void **where, void *value, bool stays_writable) {
     static void *writable_page;
     void *page = (void *)((uintptr_t)where / PAGE * PAGE);
