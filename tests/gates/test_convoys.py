@@ -10,7 +10,7 @@ import pytest
 import vthreads
 from tests.gates.test_hand_off import until_handed_off
 from tests.support import PATIENCE, results, until
-from vthreads._core import shadows
+from vthreads._core import shadows, stays
 from vthreads._libraries import gates
 
 
@@ -100,7 +100,7 @@ def test_a_call_that_computes_in_brief_releases_is_not_made_serial(probe, alone,
 
 
 @pytest.fixture
-def stays(monkeypatch):
+def stays_made(monkeypatch):
     """It lists the stays that have begun, each as a list that is filled when it ends."""
     made, stay = [], shadows.ShadowHost._stay
 
@@ -108,7 +108,7 @@ def stays(monkeypatch):
         made.append(ended := [])
         ended.append(stay(*args))
 
-    monkeypatch.setattr(shadows, "_debt_ends", 0.0)
+    monkeypatch.setattr(stays, "_paid_at", 0.0)
     monkeypatch.setattr(shadows.ShadowHost, "_stay", record)
     return made
 
@@ -119,7 +119,7 @@ def take(lock):
 
 
 @pytest.fixture
-def contend(probe, alone, pipe, stays):
+def contend(probe, alone, pipe, stays_made):
     """Each call adds a callback that waits for a lock, which a long call holds."""
     lock = threading.Lock()
 
@@ -133,21 +133,25 @@ def contend(probe, alone, pipe, stays):
 
     def add(guard=contextlib.nullcontext):
         threads.append(alone(wait_for_it, guard))
-        until(lambda: all(each._vthreads_task in shadows._away for each in threads) and all(stays))
+        until(
+            lambda: all(each._vthreads_task in stays.away for each in threads) and all(stays_made)
+        )
 
     threads = [alone(hold)]
-    until(lambda: threads[0]._vthreads_task in shadows._away)
+    until(lambda: threads[0]._vthreads_task in stays.away)
     yield add
     results([*threads, alone(pipe.send)])
 
 
 @pytest.mark.parametrize("guard", [contextlib.nullcontext, vthreads.no_preemption])
-def test_a_callback_stays_for_another_calls_lock_but_not_for_long(contend, alone, stays, guard):
-    until(lambda: contend(guard) or stays)  # The watcher may hand one off before it can stay.
+def test_a_callback_stays_for_another_calls_lock_but_not_for_long(
+    contend, alone, stays_made, guard
+):
+    until(lambda: contend(guard) or stays_made)  # The watcher may hand one off before it can stay.
     alone(int).result(PATIENCE)
 
 
-def test_a_callback_does_not_stay_for_a_parked_threads_lock(probe, alone, stays):
+def test_a_callback_does_not_stay_for_a_parked_threads_lock(probe, alone, stays_made):
     lock = threading.Lock()
 
     def hold():
@@ -157,13 +161,13 @@ def test_a_callback_does_not_stay_for_a_parked_threads_lock(probe, alone, stays)
         contender.result()
 
     alone(hold).result(PATIENCE)
-    assert not stays
+    assert not stays_made
 
 
-def test_stays_in_vain_take_a_bounded_share_of_the_time(contend, stays, monkeypatch):
-    monkeypatch.setattr(shadows, "_COST_OF_VAIN_STAY", 1000)
-    monkeypatch.setattr(shadows, "_MOST_DEBT", 2500)
-    until(lambda: contend() or len(stays) == 3)
+def test_stays_in_vain_take_a_bounded_share_of_the_time(contend, stays_made, monkeypatch):
+    monkeypatch.setattr(stays, "_COST_IN_VAIN", 1000)
+    monkeypatch.setattr(stays, "_MOST_DEBT", 2500)
+    until(lambda: contend() or len(stays_made) == 3)
     for _ in range(5):
         contend()
-    assert len(stays) == 3
+    assert len(stays_made) == 3
