@@ -142,7 +142,7 @@ def _declare_stall(name: str, prepare: Prepare, count: int, rounds: list[int]) -
     targets: list[Ahead | Below] = [Ahead("threads", 1 / 1.5), Ahead("threads", 1 / 3, _GAP)]
     targets += [Below(250, _FIRST_GAP)] if count == 20 else []
     title = f"{count} running threads in 50 ms calls of {name}"
-    benchmark(title, PEERS, *targets, rounds=3 if count == 20 else 1)(measure)
+    benchmark(title, PEERS, *targets, rounds=3 if count == 20 or len(rounds) > 1 else 1)(measure)
 
 
 for _name, _prepare, _rounds_of_500 in [
@@ -231,9 +231,24 @@ def short_call_beside_computation(run: Run) -> Figures:
     return _additions_a_second(run, run.size(200_000, 100), passes=20)
 
 
-@benchmark("Importing NumPy and pandas", PEERS, Ahead("threads", 1 / 1.25))
+_IMPORT = """
+import importlib, sys
+from benchmarks.harness import Run
+Run(sys.argv[1], False).patch()
+from benchmarks.workloads.libraries import timed
+print(timed(importlib.import_module, "pandas"))
+"""
+
+
+@benchmark("Importing NumPy and pandas", ["vthreads"], Below(1.25), patch=False, rounds=3)
 def import_time(run: Run) -> Figures:
-    return {"s": timed(importlib.import_module, "pandas")}
+    """Each import needs a fresh process. Those are paired, so that the machine's drift cancels."""
+
+    def seconds(peer: str) -> float:
+        return float(subprocess.check_output([sys.executable, "-c", _IMPORT, peer]))
+
+    pairs = range(run.size(21, 1))
+    return {"times unpatched": median(seconds("vthreads") / seconds("threads") for _ in pairs)}
 
 
 @benchmark("20,000 live threads that have each used pydantic", ["vthreads"], Below(49), rounds=1)

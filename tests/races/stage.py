@@ -17,6 +17,7 @@ from vthreads._core.monitor.standby import standby
 from vthreads._cpython import signals
 from vthreads._os import unpatched
 from vthreads._sync import waits
+from vthreads._threads import garbage
 
 SCENARIOS = {}
 _watch = Monitor.run
@@ -63,6 +64,7 @@ def take_over_process():
     vthreads.patch_all(files=False)
     fake_os.install()
     gc.callbacks.clear()
+    garbage._CALLBACKS.clear()
     collector.start = notices.once = lambda *args: None
 
 

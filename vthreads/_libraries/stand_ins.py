@@ -43,8 +43,8 @@ def install(compiled: ModuleType, library: Library) -> None:
         return
     _done.add(library)
     with contextlib.suppress(elf.ElfError):
-        names = library.read().imports.intersection(_ROLES)
-        for span in library.data() if names else ():
+        names = library.read().imports & _ROLES.keys()
+        for span in library.initialised_data() if names else ():
             data = ctypes.string_at(span.start, min(len(span), _LARGEST_SEARCH))
             for name in names:
                 pointer = _pointer_to(name)

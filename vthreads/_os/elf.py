@@ -5,6 +5,7 @@ that has been stripped or repaired for a wheel reads like any other.
 """
 
 import struct
+from collections.abc import KeysView
 from typing import NamedTuple
 
 from vthreads._os import libc
@@ -20,6 +21,7 @@ _PF_X, _PF_W = 1, 2
 _DT_NULL, _DT_NEEDED, _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_STRSZ = 0, 1, 4, 5, 6, 10
 _DT_SONAME, _DT_GNU_HASH = 14, 0x6FFFFEF5
 _STT_TLS = 6
+_HEAD = 1 << 14  # bytes; in most extensions they hold every table but the dynamic section
 _LARGEST_TABLE = 1 << 28  # bytes; a size beyond this comes from a damaged file
 
 
@@ -41,17 +43,10 @@ class Segment(NamedTuple):
 class Elf(NamedTuple):
     soname: str | None
     needed: tuple[str, ...]  # the libraries that it links
-    imports: frozenset[str]  # the symbols that it takes from other libraries
+    imports: KeysView[str]  # the symbols that it takes from other libraries
     has_thread_locals: bool  # its own, or another library's
-    segments: tuple[Segment, ...]  # those that are loaded
-
-    @property
-    def code(self) -> list[Segment]:
-        return [segment for segment in self.segments if segment.flags & _PF_X]
-
-    @property
-    def data(self) -> list[Segment]:
-        return [segment for segment in self.segments if segment.flags & _PF_W]
+    code: list[Segment]
+    data: list[Segment]
 
 
 def read(path: str) -> Elf:
@@ -66,24 +61,30 @@ def read(path: str) -> Elf:
 
 def _parse(read_at: libc.ReadAt) -> Elf:
     def exactly(offset: int, size: int) -> bytes:
+        if offset + size <= len(head):
+            return head[offset : offset + size]
         if size > _LARGEST_TABLE or len(found := read_at(offset, size)) != size:
             raise ValueError("the file is cut short")
         return found
 
     def at_address(address: int, size: int) -> bytes:
-        holders = [each for each in loaded if 0 <= address - each.address < each.file_size]
-        return exactly(holders[0].offset + address - holders[0].address, size)
+        for each in loaded:
+            if 0 <= address - each.address < each.file_size:
+                return exactly(each.offset + address - each.address, size)
+        raise ValueError("a table lies outside the file")
 
     def name_at(offset: int) -> str:
         return strings[offset : strings.index("\0", offset)]
 
+    head = read_at(0, _HEAD)
     header = exactly(0, _HEADER.size)
     if not header.startswith(_MAGIC):
         raise ValueError("wrong magic number")
     table, count = _HEADER.unpack(header)
-    segments = [*map(Segment._make, _SEGMENT.iter_unpack(exactly(table, count * _SEGMENT.size)))]
-    loaded = tuple(each for each in segments if each.type == _PT_LOAD)
-    (dynamic,) = (each for each in segments if each.type == _PT_DYNAMIC)
+    segments = [*_SEGMENT.iter_unpack(exactly(table, count * _SEGMENT.size))]
+    types = [each[0] for each in segments]
+    loaded = [Segment._make(each) for each in segments if each[0] == _PT_LOAD]
+    dynamic = Segment._make(segments[types.index(_PT_DYNAMIC)])
     entries = list(_DYNAMIC.iter_unpack(exactly(dynamic.offset, dynamic.file_size)))
     del entries[[tag for tag, _ in entries].index(_DT_NULL) :]
     tags = dict(entries)
@@ -101,8 +102,8 @@ def _parse(read_at: libc.ReadAt) -> Elf:
     return Elf(
         soname=name_at(tags[_DT_SONAME]) if _DT_SONAME in tags else None,
         needed=tuple(name_at(value) for tag, value in entries if tag == _DT_NEEDED),
-        imports=frozenset(imported),
-        has_thread_locals=any(each.type == _PT_TLS for each in segments)
-        or _STT_TLS in imported.values(),
-        segments=loaded,
+        imports=imported.keys(),  # Unlike a set, this costs the collector nothing.
+        has_thread_locals=_PT_TLS in types or _STT_TLS in imported.values(),
+        code=[each for each in loaded if each.flags & _PF_X],
+        data=[each for each in loaded if each.flags & _PF_W],
     )

@@ -63,20 +63,27 @@ class Library:
     def data(self) -> list[range]:
         """The addresses of its variables and relocated constants. Raises `elf.ElfError`."""
         if self._data is None:
-            described = self.read()
-            if not self.code or not described.code:
-                return []
-            first = described.code[0]
-            bias = self.code[0].start - self._offset + first.offset - first.address
-            self._data = [
-                range(bias + s.address, bias + s.address + s.size) for s in described.data
-            ]
+            self._data = [self._span(each, each.size) for each in self._data_segments()]
         return self._data
+
+    def initialised_data(self) -> list[range]:
+        """The part of `data` that comes from the file, and so has all that the linker fills in."""
+        return [self._span(each, each.file_size) for each in self._data_segments()]
+
+    def _data_segments(self) -> list[elf.Segment]:
+        described = self.read()
+        return described.data if self.code and described.code else []
+
+    def _span(self, segment: elf.Segment, size: int) -> range:
+        first = self.read().code[0]
+        start = self.code[0].start - self._offset + first.offset - first.address + segment.address
+        return range(start, start + size)
 
 
 _libraries: list[Library] = []  # in order of address
 _unmapped: dict[str, Library] = {}  # by path: those that `_MAPS` does not show
 _extensions: dict[str, Library] = {}  # by the path given to `named`; they are never unloaded
+_modules_seen: dict[str, int] = {}  # the ids of those that `_libraries` is known to account for
 
 
 def refresh() -> list[Library]:
@@ -121,9 +128,12 @@ def named(path: str) -> Library:
 
 def with_every_extension() -> list[Library]:
     """As `refresh`, which it spares if every third-party extension that is imported is known."""
-    paths = extension_modules().values()
+    modules = sys.modules.copy()
+    new = {name: each for name, each in modules.items() if _modules_seen.get(name) != id(each)}
+    paths = _extensions_among(new).values()
     if not _libraries or any(p not in _extensions and "/lib-dynload/" not in p for p in paths):
-        return refresh()
+        refresh()
+    _modules_seen.update({name: id(each) for name, each in new.items()})
     return _libraries
 
 
@@ -173,9 +183,13 @@ def holding_interpreter() -> Library | None:
 
 def extension_modules() -> dict[str, str]:
     """The path of each imported extension module, by name. No code of any module is run."""
+    return _extensions_among(sys.modules.copy())
+
+
+def _extensions_among(modules: dict[str, ModuleType]) -> dict[str, str]:
     paths = {
         name: _namespace_of(module).get("__file__")
-        for name, module in sys.modules.copy().items()
+        for name, module in modules.items()
         if issubclass(type(module), ModuleType)  # APSW's, for one, is of a subclass.
     }
     return {

@@ -52,9 +52,11 @@ def _acquire() -> None:
 
 @atomic_step
 def _release() -> None:
-    if _lock._is_owned():
+    try:
         _lock.release()
-    else:
+    except RuntimeError:
+        if _lock._is_owned():
+            raise
         _release_in_c()  # taken before patching, or not at all
 
 

@@ -64,9 +64,14 @@ def install() -> None:
     patching.replace(users_gc, "collect", _collect)
     patching.replace(users_gc, "get_threshold", collector.get_threshold)
     patching.replace(users_gc, "set_threshold", collector.set_threshold)
-    gc.callbacks.extend(_CALLBACKS)
     patching.on_restore(_remove_callbacks)
 
 
-lifecycle.first_thread.add(lifecycle.Stage.THREADS, lambda: collector.start(collect_alone))
+def _start_collector() -> None:
+    """The callbacks protect carriers and parked threads, so until now they would only cost time."""
+    gc.callbacks.extend([each for each in _CALLBACKS if each not in gc.callbacks])
+    collector.start(collect_alone)
+
+
+lifecycle.first_thread.add(lifecycle.Stage.THREADS, _start_collector)
 lifecycle.reset_in_child.add(lifecycle.Stage.LOCKS, _collecting._at_fork_reinit)
