@@ -3,7 +3,7 @@
 Work that has begun goes before new work, and short turns before long ones. No queue starves,
 because each is owed a share of the time:
 
-- Woken tasks go first, in the order of their waking.
+- Woken tasks go first, in the order of their waking. `timers.py` lets a few sleepers pass them.
 - Unstarted tasks run when none is woken, and otherwise get a quarter of the short turns' time.
 - Preempted tasks get half of all the time, and four fifths once they are a crowd.
 
