@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import operator
 import os
 import threading
+import time
 
 import pytest
 
@@ -84,11 +86,20 @@ def test_a_kept_release_may_call_back_and_is_then_not_kept_for_a_while(probe, al
 
 
 def test_a_c_loop_of_kept_releases_gives_the_gil_to_whoever_asks(probe, alone, call_away):
-    flag, before = [], gates.status().gil_keeps
-    spinner = alone(list, iter(functools.partial(probe.release, flag), True))
-    until(lambda: gates.status().gil_keeps > before + 1000)
-    flag.append(True)
-    spinner.result(PATIENCE)
+    """The loop runs no bytecode, so nothing but a release can answer the main thread's request."""
+    release, counts = functools.partial(probe.release, []), gates.compiled_if_loaded().counts
+    hold_the_gil = functools.partial(sum, range(2_000_000))
+    steps = [*[release] * 200, counts, release, counts, hold_the_gil, release, counts]
+
+    def keeps_until_it_is_asked():
+        seen = list(map(operator.call, steps))
+        first, second, third = (each[-1] for each in seen if isinstance(each, tuple))
+        return (second - first, third - second) == (1, 0)
+
+    thread = alone(until, keeps_until_it_is_asked)
+    while thread.is_alive():
+        time.sleep(0.001)
+    thread.result()
 
 
 def test_a_call_that_computes_in_brief_releases_is_not_made_serial(probe, alone, call_away):
