@@ -54,6 +54,50 @@ def test_a_signal_is_not_sent_again_to_a_default_action():
     assert program(IN_A_SECTION, "late", "restored").stdout.endswith("section handler\n")
 
 
+def test_a_signal_is_handled_at_the_first_turn_of_a_loop_that_makes_no_calls():
+    def script():
+        import _thread
+        import itertools
+
+        import vthreads
+
+        vthreads.patch_all()
+        turns = 0
+        try:
+            for _ in itertools.starmap(_thread.interrupt_main, [()] * 100):
+                turns += 1
+        except KeyboardInterrupt:
+            print(turns)
+
+    assert int(program(script).stdout) <= 1
+
+
+@pytest.mark.parametrize("lines", [1, 200])
+def test_a_handlers_exception_is_caught_by_the_block_around_a_loop(lines):
+    """The jump at the end of this loop is outside the block on 3.13 and 3.14."""
+    source = f"""
+import _thread, vthreads
+vthreads.patch_all()
+
+class Signaller:
+    __getitem__ = staticmethod(_thread.interrupt_main)
+
+def loop(signaller, turns):
+    try:
+        while turns < 1000:
+            turns += 1
+            if turns == 1:
+                {"signaller[2]; " * lines}
+            if turns > 1:
+                int()
+    except KeyboardInterrupt:
+        print("caught")
+
+loop(Signaller(), 0)
+"""
+    assert program(source).stdout == "caught\n"
+
+
 def test_a_handler_from_before_patching_keeps_what_c_put_in_front_of_it():
     def script():
         import faulthandler

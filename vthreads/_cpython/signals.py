@@ -10,6 +10,7 @@ entered its block by then, and `item = queue.get()` has stored its item.
 
 import _signal  # type: ignore[import-not-found]
 import ctypes
+import dis
 import sys
 import threading
 from collections import deque
@@ -21,7 +22,7 @@ from types import FrameType
 from vthreads._config import FREE_THREADED
 from vthreads._cpython import capi
 from vthreads._cpython.patching import original, replace
-from vthreads._cpython.sections import atomic_step, get_ident, is_atomic_at, register_thread
+from vthreads._cpython.sections import atomic, atomic_step, get_ident, is_atomic_at, register_thread
 
 Handler = Callable[[int, FrameType | None], object]
 
@@ -32,6 +33,7 @@ _add_pending_call = capi.function(
 _IS_TRUE = capi.address_of(ctypes.pythonapi["PyObject_IsTrue"])
 _sigaction = ctypes.CDLL(None)["sigaction"]
 _getframe = original(sys._getframe)
+_HAS_STRAY_JUMPS = sys.version_info[:2] in ((3, 13), (3, 14))
 _MOST_JUMPS_PASSED = 320  # CPython repeats a pending call 32 times at each point.
 _main_ident = threading.main_thread().ident
 
@@ -39,6 +41,19 @@ _main_ident = threading.main_thread().ident
 def is_main_thread() -> bool:
     """Whether this OS thread is the one that runs signal handlers."""
     return get_ident() == _main_ident
+
+
+@atomic
+def _is_at_stray_jump(frame: FrameType) -> bool:
+    """Whether `frame` is about to jump back into a `try` block from outside any."""
+    code, offset = frame.f_code.co_code, frame.f_lasti
+    if code[offset] != opmap["JUMP_BACKWARD"]:
+        return False
+    high_byte = code[offset - 1] if code[offset - 2] == opmap["EXTENDED_ARG"] else 0
+    target = offset + 4 - 2 * (256 * high_byte + code[offset + 1])
+    rows = dis._parse_exception_table(frame.f_code)  # type: ignore[attr-defined]
+    covered = {place for place in (offset, target) for row in rows if row.start <= place < row.end}
+    return covered == {target}
 
 
 class _Deferred:
@@ -79,15 +94,14 @@ class _Deferred:
 
     @atomic_step
     def _passes_over(self, frame: FrameType | None) -> bool:
-        """Python 3.13 leaves some loops' backward jumps out of the `try` block around them.
+        """Python 3.13 and 3.14 leave some loops' backward jumps out of the `try` block around them.
 
         The first point after a section is often that jump, so a better one is awaited for a while.
         """
-        if sys.version_info[:2] != (3, 13) or frame is None:
+        if not _HAS_STRAY_JUMPS or frame is None:
             return False
         self._jumps_passed += 1
-        at_jump = frame.f_code.co_code[frame.f_lasti] == opmap["JUMP_BACKWARD"]
-        return at_jump and self._jumps_passed < _MOST_JUMPS_PASSED
+        return self._jumps_passed < _MOST_JUMPS_PASSED and _is_at_stray_jump(frame)
 
     @atomic_step
     def __bool__(self) -> bool:
