@@ -142,7 +142,7 @@ def _declare_stall(name: str, prepare: Prepare, count: int, rounds: list[int]) -
     targets: list[Ahead | Below] = [Ahead("threads", 1 / 1.5), Ahead("threads", 1 / 3, _GAP)]
     targets += [Below(250, _FIRST_GAP)] if count == 20 else []
     title = f"{count} running threads in 50 ms calls of {name}"
-    benchmark(title, PEERS, *targets, rounds=3 if count == 20 or len(rounds) > 1 else 1)(measure)
+    benchmark(title, PEERS, *targets)(measure)
 
 
 for _name, _prepare, _rounds_of_500 in [
