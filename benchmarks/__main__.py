@@ -12,6 +12,7 @@ import platform
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -75,18 +76,28 @@ def _run_all(entries: list[Benchmark], options: argparse.Namespace) -> list[dict
         rounds = 1 if options.quick else min(options.rounds, entry.rounds or options.rounds)
         plan += [(entry, result, peer) for peer in filter(_installed, wanted)] * rounds
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn()
-    with Progress(*columns, console=Console(stderr=True), auto_refresh=False) as progress:
-        bar = progress.add_task("", total=len(plan))
-        for entry, result, peer in plan:
-            progress.update(bar, description=f"{entry.name} on {peer}".ljust(50), refresh=True)
-            try:
-                if peer not in result["errors"]:
-                    for figure, value in _measure(entry, peer, options.quick).items():
-                        result["samples"].setdefault(figure, {}).setdefault(peer, []).append(value)
-            except RuntimeError as error:
-                result["errors"][peer] = str(error)
-                progress.console.print(f"{entry.name} failed on {peer}: {error}", markup=False)
-            progress.advance(bar)
+    progress = Progress(*columns, console=Console(stderr=True), auto_refresh=False)
+    bar = progress.add_task("", total=len(plan))
+
+    def take(step: tuple[Benchmark, dict[str, Any], str]) -> None:
+        entry, result, peer = step
+        progress.update(bar, description=f"{entry.name} on {peer}".ljust(50), refresh=True)
+        try:
+            if peer not in result["errors"]:
+                for figure, value in _measure(entry, peer, options.quick).items():
+                    result["samples"].setdefault(figure, {}).setdefault(peer, []).append(value)
+        except RuntimeError as error:
+            result["errors"][peer] = str(error)
+            progress.console.print(f"{entry.name} failed on {peer}: {error}", markup=False)
+        progress.advance(bar)
+
+    with progress:
+        if options.quick:  # Its figures mean nothing, so two may run at once.
+            with ThreadPoolExecutor(2) as pool:
+                list(pool.map(take, plan))
+        else:
+            for step in plan:
+                take(step)
     for entry, result in zip(entries, results, strict=True):
         result["targets"] = report.judge(entry, result["samples"])
     return results
