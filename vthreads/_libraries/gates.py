@@ -150,7 +150,9 @@ def _is_standard(path: str) -> bool:
 
 def _prepare(path: str) -> ModuleType | None:
     """Load an extension's file and hook it, before its first line runs, if it may need gates."""
-    if _is_standard(path) or not _config.setting("native") or isinstance(_outcome, str):
+    if _is_standard(path) or isinstance(_outcome, str):
+        return None
+    if _outcome is None and not _config.setting("native"):
         return None
     if not _dlopen(os.fsencode(os.path.abspath(path)), sys.getdlopenflags()):
         return None  # The import is about to fail, and will say why.
@@ -228,9 +230,9 @@ def _gate_import(name: str, path: str, module: object) -> None:
         else:
             # CPython itself readies a class's bases, and Python code may have derived from it.
             classes = pointers.classes_among(made)
-            derived = pointers.descendants(classes)
             bases = pointers.ancestors(classes + pointers.classes_among([*vars(module).values()]))
-            compiled.gate([module, *made, *derived, *bases])
+            related, known = pointers.descendants(classes) + bases, set(map(id, classes))
+            compiled.gate([module, *made, *(each for each in related if id(each) not in known)])
 
 
 def install() -> None:
