@@ -149,8 +149,9 @@ def _waiting_for(fd: int) -> list[FileWaiter]:
     found = []
     for pool in runtime.pools:
         for carrier in pool.carriers:
-            if fd in carrier.reactor.table:
-                found += [waiter for _, waiter in tuple(carrier.reactor.table.get(fd, ()))]
+            if watching := carrier.reactor.table.get(fd):
+                # Its carrier may be changing it. Without the GIL, only `copy` is one step.
+                found += [waiter for _, waiter in watching.copy()]
     if _platform_reactor.waiters:
         for waiter, files in _platform_reactor.waiters.copy().items():
             if not waiter.host.gone and any(watched == fd for watched, _ in files):

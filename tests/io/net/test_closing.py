@@ -1,5 +1,6 @@
 """A parked call keeps its file when its descriptor is closed, as a call in the kernel does."""
 
+import contextlib
 import fcntl
 import os
 import select
@@ -11,6 +12,7 @@ import pytest
 import vthreads
 from tests.io.net.support import BULK, outcome, parked, read_exactly
 from tests.support import PATIENCE, program, quiet, results, until
+from vthreads._core import descriptors
 
 CLOSES = {
     "close": socket.socket.close,
@@ -38,6 +40,29 @@ def test_readers_go_on_with_their_own_file(run, pair, keep, timeout, close):
     far.send(b"abc")
     assert sorted(results(readers)) == [b"a", b"b", b"c"]
     assert run(far.recv, 1).result(PATIENCE) == b""  # the last of them has closed it
+
+
+def test_a_close_lists_a_crowd_that_changes_on_another_core(start, pair):
+    near, _ = pair
+    near.settimeout(0.001)
+    stop = False
+
+    def come_and_go():
+        while not stop:
+            with contextlib.suppress(TimeoutError):
+                near.recv(1)
+
+    def count():
+        return len(descriptors._waiting_for(near.fileno()))
+
+    readers = [start(come_and_go) for _ in range(50)]
+    try:
+        until(count)
+        counts = {count() for _ in range(20_000)}
+    finally:
+        stop = True
+    assert results(readers) == [None] * 50
+    assert max(counts) <= 50
 
 
 def test_a_writer_finishes(run, pair, keep):
