@@ -18,6 +18,7 @@ PATIENCE = 20  # seconds that a test waits for something that must happen
 def environment(**variables):
     """For a child process: this checkout's vthreads, with default settings but in this mode."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("VTHREADS_")}
+    inherited.pop("PYTHONUNBUFFERED", None)  # It splits each `print` in two, so lines can mingle.
     inherited["VTHREADS_NATIVE"] = os.environ.get("VTHREADS_NATIVE", "")
     return {**inherited, "PYTHONPATH": str(ROOT), **{k: str(v) for k, v in variables.items()}}
 

@@ -98,11 +98,14 @@ def main():
     waiting, running, failed = list(options.names or SCENARIOS), {}, False
     while waiting or running:
         if waiting and cores:
-            core = cores.pop()
-            running[launch(waiting.pop(0), options, core)] = core
+            name, core = waiting.pop(0), cores.pop()
+            running[launch(name, options, core)] = name, core
         else:
             child, status = os.wait()
-            cores.append(running.pop(child))
+            name, core = running.pop(child)
+            cores.append(core)
+            if os.WIFSIGNALED(status):
+                print(f"{name}: FAILED, killed by signal {os.WTERMSIG(status)}", flush=True)
             failed |= status != 0
     return int(failed)
 
