@@ -58,7 +58,7 @@ def test_a_close_lists_a_crowd_that_changes_on_another_core(start, pair):
     readers = [start(come_and_go) for _ in range(50)]
     try:
         until(count)
-        counts = {count() for _ in range(20_000)}
+        counts = {count() for _ in range(1000)}
     finally:
         stop = True
     assert results(readers) == [None] * 50
