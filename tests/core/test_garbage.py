@@ -65,6 +65,30 @@ def test_garbage_does_not_outrun_the_collector():
         assert vthreads.run(litter) < 1_000_000
 
 
+def test_a_thread_pauses_for_the_collector_in_the_middle_of_its_time_slice():
+    @program
+    def _():
+        import time
+
+        import vthreads
+        from tests.support import PATIENCE
+        from vthreads._core import collector
+
+        vthreads.configure(time_slice=60)
+        pause, pauses = collector.let_catch_up, []
+        collector.let_catch_up = lambda carrier: (pauses.append(carrier.task), pause(carrier))
+
+        def litter():
+            me, limit = vthreads._core.current_task(), time.monotonic() + PATIENCE
+            while me not in pauses:
+                assert time.monotonic() < limit
+                cycle = []
+                cycle.append(cycle)
+
+        vthreads.run(litter)
+        assert vthreads.stats().preemptions == 0
+
+
 def test_a_finalizer_can_wait_for_a_parked_siblings_lock(alone):
     lock, finalizing, done = threading.Lock(), threading.Event(), []
 

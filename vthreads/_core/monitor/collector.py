@@ -10,6 +10,7 @@ import math
 import sys
 from collections.abc import Callable
 from functools import partial
+from typing import Protocol
 
 from vthreads._config import FREE_THREADED
 from vthreads._core import lifecycle, notices
@@ -23,6 +24,8 @@ from vthreads._os.unpatched import gc, monotonic, time
 # If its finalizers are waiting for something, they pause only at `_BACKLOG` objects.
 _OUTRUN, _BACKLOG = 2, 100_000
 _PAUSE, _SOON = 0.0005, 0.002
+# Under the GIL, collections this close together are watched closely, and carriers pause for each.
+_FREQUENT = 0.0 if FREE_THREADED else 0.03
 # A collection may be waiting for a paused carrier, so a pause ends once the process has been idle.
 _BRIEF_IDLE, _LONGEST_IDLE, _LONGEST_PAUSE = 0.005, 0.1, 30.0
 # Full collections get this share of the time. CPython's own brake on them cannot be read.
@@ -36,6 +39,7 @@ _mutex = unpatched.Mutex()  # It guards `_thresholds`.
 _signal = unpatched.Signal()
 began: float | None = None  # The collection in progress began then.
 _due_since = math.inf  # A collection has been due, and none has succeeded, since then.
+_last_due = -math.inf  # The monitor last found one due then.
 _task: Task | None = None  # This is the collector's own thread.
 _was_outrun = False  # The carriers had to pause for the latest collection.
 _was_fruitful = False  # It freed at least half as many objects as were young.
@@ -44,6 +48,10 @@ _last_busy = (0.0, 0.0)  # The monitor last saw the process work at this clock a
 # So many objects have survived since the last full collection, which left a heap of this size.
 _grown = _size = 0
 _backstop = Pinned()
+
+
+class _Pausing(Protocol):
+    answered_at: float
 
 
 def take_over() -> None:
@@ -106,18 +114,21 @@ def _generation_due(now: float) -> int | None:
 
 def tick(now: float) -> float:
     """The monitor calls this at each look. Return how soon it should look again."""
-    global behind, _due_since, _last_busy, _was_outrun
+    global behind, _due_since, _last_busy, _last_due, _was_outrun
     since, limits = began, _thresholds
+    is_frequent = now - _last_due < _FREQUENT
     if since is None or limits is None:
         due = _generation_due(now) is not None
         is_late = limits is not None and gc.get_count()[0] > _OUTRUN * limits[0]
         # Carriers must not wait long for a collection that cannot be made, as without memory.
         _due_since = min(_due_since, now) if due else math.inf
-        behind = due and (_was_outrun or is_late) and now - _due_since < _LONGEST_IDLE
+        behind = (
+            due and (_was_outrun or is_late or is_frequent) and now - _due_since < _LONGEST_IDLE
+        )
         if due:
-            _last_busy = now, time.process_time()
+            _last_busy, _last_due = (now, time.process_time()), now
             _signal.send()
-        return _SOON if due else math.inf
+        return _SOON if due or is_frequent else math.inf
     used = time.process_time()
     if used - _last_busy[1] > (now - _last_busy[0]) / 10:
         _last_busy = now, used
@@ -128,7 +139,7 @@ def tick(now: float) -> float:
         behind = young > _BACKLOG
     else:
         behind = _was_outrun = behind or young > _OUTRUN * limits[0]
-    return math.inf
+    return _SOON if is_frequent else math.inf
 
 
 def _waits_for_a_thread() -> bool:
@@ -136,10 +147,11 @@ def _waits_for_a_thread() -> bool:
     return bool(waiter and waiter.ticket)
 
 
-def let_catch_up() -> None:
+def let_catch_up(carrier: _Pausing) -> None:
     """A carrier calls this when it finds `behind` set."""
     while behind and not (_waits_for_a_thread() and gc.get_count()[0] <= _BACKLOG):
         unpatched.sleep(_PAUSE)
+        carrier.answered_at = monotonic()  # Otherwise the pause would be taken for a pin.
 
 
 def start(collect: Callable[[int], int]) -> None:

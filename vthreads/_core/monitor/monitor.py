@@ -34,8 +34,8 @@ def _due(carrier: Carrier, progress: float, now: float) -> float:
     time_slice = carrier.pool.settings.time_slice
     if carrier.pool.state is PoolState.EXITING:
         return progress
-    if collector.behind:  # The carrier can pause only between two turns.
-        return progress + time_slice
+    if collector.behind:  # A carrier whose turns are shorter than this pauses by itself.
+        return progress + _TICK / 5
     if not time_slice and carrier.queues.unstarted:
         return progress + _TICK
     timer_is_due = any(deadline <= now for deadline, _ in carrier.timers.heap[:1])

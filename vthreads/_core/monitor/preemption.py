@@ -6,7 +6,7 @@ from types import FrameType
 
 from vthreads._config import PACKAGE
 from vthreads._core.current import hosts
-from vthreads._core.monitor import forcing
+from vthreads._core.monitor import collector, forcing
 from vthreads._core.scheduler.carrier import Carrier
 from vthreads._core.task import Task
 from vthreads._cpython.async_exceptions import Error
@@ -48,6 +48,8 @@ def on_trip(carrier: Carrier, frame: FrameType) -> Error | None:
     carrier.halt_if_exiting()
     if forced is not None:
         return forced
+    if collector.behind and _can_switch_at(frame, carrier):
+        collector.let_catch_up(carrier)
     overrun = 0 < carrier.pool.settings.time_slice <= now - carrier.mounted_at
     if not (overrun or _has_async_exception(task)) or not _can_switch_at(frame, carrier):
         return None

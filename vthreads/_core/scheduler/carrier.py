@@ -406,7 +406,7 @@ class Carrier(Host):
                 ready.extend(yielded)
                 yielded.clear()
                 if collector.behind:
-                    collector.let_catch_up()
+                    collector.let_catch_up(self)
                     now = self.mounted_at = monotonic()
                     poll_due = now + queues.round
             self.hub_due = poll_due
