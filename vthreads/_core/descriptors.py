@@ -42,7 +42,11 @@ class _SharedDuplicate:
         with contextlib.suppress(IndexError):
             os.close(self._open.pop())
 
-    __del__ = _close
+    @atomic
+    def __del__(self) -> None:
+        """A call may have ended before it saw this. Nothing can race with the last reference."""
+        for fd in self._open:
+            os.close(fd)
 
 
 class Duplicate:
