@@ -10,6 +10,7 @@ import pytest
 
 import vthreads
 from tests.support import PATIENCE, os_thread, program, results, until_parked
+from vthreads._config import FREE_THREADED
 from vthreads._threads.garbage import collect_alone
 
 
@@ -87,6 +88,37 @@ def test_a_thread_pauses_for_the_collector_in_the_middle_of_its_time_slice():
 
         vthreads.run(litter)
         assert vthreads.stats().preemptions == 0
+
+
+@pytest.mark.skipif(FREE_THREADED, reason="without the GIL a collection stops carriers by itself")
+def test_carriers_pause_early_in_a_collection_and_later_only_if_they_outrun_it():
+    @program
+    def _():
+        import math
+        from types import SimpleNamespace
+
+        from vthreads._core import collector
+
+        state = SimpleNamespace(now=0.0, young=0)
+        collector.time = SimpleNamespace(process_time=lambda: state.now)  # It is never idle.
+        collector.gc = SimpleNamespace(get_count=lambda: (state.young, 0, 0), isenabled=lambda: 1)
+        collector._thresholds = (1000, 10, 10)
+
+        def look(milliseconds, young):
+            """Return whether carriers pause, and whether the monitor will look again soon."""
+            state.now, state.young = milliseconds / 1000, young
+            soon = collector.tick(state.now) < math.inf
+            return collector.behind, soon
+
+        assert look(0, young=900) == (False, False)
+        assert look(10, young=1100) == (True, True)
+        collector.began, collector._taken = state.now, 1100
+        assert look(15, young=0) == (True, True)
+        assert look(100, young=800) == (False, True)
+        assert look(110, young=1000) == (True, True)
+        collector.began = None
+        assert look(120, young=0) == (False, True)
+        assert look(200, young=0) == (False, False)
 
 
 def test_a_finalizer_can_wait_for_a_parked_siblings_lock(alone):

@@ -20,12 +20,15 @@ from vthreads._cpython.sections import atomic
 from vthreads._os import unpatched
 from vthreads._os.unpatched import gc, monotonic, time
 
-# Carriers pause for a collection once the young objects are this many times the first threshold.
-# If its finalizers are waiting for something, they pause only at `_BACKLOG` objects.
+# Carriers pause for a collection once the young objects, with those that it is working through, are
+# this many times the first threshold. If its finalizers are waiting, they pause only at `_BACKLOG`.
 _OUTRUN, _BACKLOG = 2, 100_000
 _PAUSE, _SOON = 0.0005, 0.002
-# Under the GIL, collections this close together are watched closely, and carriers pause for each.
-_FREQUENT = 0.0 if FREE_THREADED else 0.03
+# Under the GIL they also pause for this much of every collection. A finalizer that gave the GIL to
+# a busy carrier would wait 5 ms to get it back, and what it frees would hide that one's litter.
+_HEAD_START = 0.0 if FREE_THREADED else 0.01
+# Under the GIL the monitor looks every `_SOON` during a collection, and for this long afterwards.
+_CLOSE_WATCH = 0.0 if FREE_THREADED else 0.03
 # A collection may be waiting for a paused carrier, so a pause ends once the process has been idle.
 _BRIEF_IDLE, _LONGEST_IDLE, _LONGEST_PAUSE = 0.005, 0.1, 30.0
 # Full collections get this share of the time. CPython's own brake on them cannot be read.
@@ -36,13 +39,14 @@ _FRUITFUL_SHARE = 1 / 4
 behind = False  # While this is set, carriers pause.
 _thresholds: tuple[int, ...] | None = None  # These are the user's, while ours are in force.
 _mutex = unpatched.Mutex()  # It guards `_thresholds`.
-_signal = unpatched.Signal()
+_signal = unpatched.Signal()  # The collector's thread sleeps on this.
+_caught_up = unpatched.Signal()  # Paused carriers sleep on this.
 began: float | None = None  # The collection in progress began then.
 _due_since = math.inf  # A collection has been due, and none has succeeded, since then.
-_last_due = -math.inf  # The monitor last found one due then.
+_watch_until = -math.inf  # The close watch ends then.
 _task: Task | None = None  # This is the collector's own thread.
-_was_outrun = False  # The carriers had to pause for the latest collection.
-_was_fruitful = False  # It freed at least half as many objects as were young.
+_taken = 0  # So many objects were young when the latest collection began.
+_was_fruitful = False  # It freed at least half as many.
 _next_full = 0.0
 _last_busy = (0.0, 0.0)  # The monitor last saw the process work at this clock and processor time.
 # So many objects have survived since the last full collection, which left a heap of this size.
@@ -114,32 +118,39 @@ def _generation_due(now: float) -> int | None:
 
 def tick(now: float) -> float:
     """The monitor calls this at each look. Return how soon it should look again."""
-    global behind, _due_since, _last_busy, _last_due, _was_outrun
+    global behind, _due_since, _last_busy, _watch_until
     since, limits = began, _thresholds
-    is_frequent = now - _last_due < _FREQUENT
-    if since is None or limits is None:
-        due = _generation_due(now) is not None
-        is_late = limits is not None and gc.get_count()[0] > _OUTRUN * limits[0]
+    if since is not None and limits is not None:
+        behind = _must_pause_during(since, now, limits[0])
+    elif limits is not None and _generation_due(now) is not None:
         # Carriers must not wait long for a collection that cannot be made, as without memory.
-        _due_since = min(_due_since, now) if due else math.inf
-        behind = (
-            due and (_was_outrun or is_late or is_frequent) and now - _due_since < _LONGEST_IDLE
-        )
-        if due:
-            _last_busy, _last_due = (now, time.process_time()), now
-            _signal.send()
-        return _SOON if due or is_frequent else math.inf
+        _due_since = min(_due_since, now)
+        behind = now - _due_since < _LONGEST_IDLE and _is_urgent(0, gc.get_count()[0], limits[0])
+        _last_busy = now, time.process_time()
+        _signal.send()
+    else:
+        behind, _due_since = False, math.inf
+        return _SOON if now < _watch_until else math.inf
+    _watch_until = now + _CLOSE_WATCH
+    return _SOON
+
+
+def _must_pause_during(since: float, now: float, threshold: int) -> bool:
+    """Whether the carriers are to wait for the collection that began at `since`."""
+    global _last_busy
     used = time.process_time()
     if used - _last_busy[1] > (now - _last_busy[0]) / 10:
         _last_busy = now, used
     idle, young = now - _last_busy[0], gc.get_count()[0]
     if idle > _LONGEST_IDLE or now - since > _LONGEST_PAUSE:
-        behind = _was_outrun = False
-    elif idle > _BRIEF_IDLE or _waits_for_a_thread():
-        behind = young > _BACKLOG
-    else:
-        behind = _was_outrun = behind or young > _OUTRUN * limits[0]
-    return _SOON if is_frequent else math.inf
+        return False
+    if idle > _BRIEF_IDLE or _waits_for_a_thread():
+        return young > _BACKLOG
+    return _is_urgent(now - since, _taken + young, threshold)
+
+
+def _is_urgent(lasted: float, objects: int, threshold: int) -> bool:
+    return lasted < _HEAD_START or objects > _OUTRUN * threshold
 
 
 def _waits_for_a_thread() -> bool:
@@ -150,7 +161,7 @@ def _waits_for_a_thread() -> bool:
 def let_catch_up(carrier: _Pausing) -> None:
     """A carrier calls this when it finds `behind` set."""
     while behind and not (_waits_for_a_thread() and gc.get_count()[0] <= _BACKLOG):
-        unpatched.sleep(_PAUSE)
+        _caught_up.wait(_PAUSE)
         carrier.answered_at = monotonic()  # Otherwise the pause would be taken for a pin.
 
 
@@ -160,21 +171,21 @@ def start(collect: Callable[[int], int]) -> None:
 
 
 def _run(collect: Callable[[int], int]) -> None:
-    global began, behind, _due_since, _next_full, _grown, _size, _task, _was_fruitful, _was_outrun
+    global began, behind, _due_since, _next_full, _grown, _size, _taken, _task, _was_fruitful
     _task = current_task()
     while True:
         _signal.wait()
         since = monotonic()
         generation = _generation_due(since)
         if generation is not None:
-            began, _was_outrun = since, False
             try:
-                young = gc.get_count()[0]
+                _taken, began = gc.get_count()[0], since
                 freed = collect(generation)
-                _grown, _was_fruitful = _grown + young - freed, 2 * freed >= young
+                _grown, _was_fruitful = _grown + _taken - freed, 2 * freed >= _taken
                 _due_since = math.inf
             finally:
                 began, behind = None, False
+                _caught_up.send()
             if generation == 2:
                 _next_full = since + (monotonic() - since) / _FULL_COLLECTION_SHARE
                 _grown, _size = 0, sys.getallocatedblocks()
@@ -190,9 +201,9 @@ def on_collection(phase: str, info: object) -> None:
 
 
 def _after_fork() -> None:
-    global _mutex, _signal, began, _task
-    _task = None
-    _mutex, _signal, began = unpatched.Mutex(), unpatched.Signal(), None
+    global _mutex, _signal, _caught_up, began, _task
+    _task = began = None
+    _mutex, _signal, _caught_up = unpatched.Mutex(), unpatched.Signal(), unpatched.Signal()
     hand_back()
 
 
