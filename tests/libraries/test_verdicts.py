@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from vthreads._os import elf, loaded, verdicts
+from vthreads._os.pointer_search import places_of
 from vthreads._os.verdicts import Kind
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs ELF and /proc")
@@ -54,8 +55,18 @@ def test_an_imported_capsule_counts_only_if_its_library_keeps_state(extension, m
         setup = f'api = PyCapsule_Import("{capsule}", 0)'
         return verdict(extension(name, declarations="static void *api;", setup=setup))
 
-    assert importer("user", "provider.api").reason.startswith("imports a capsule of provider.so")
+    for name in ("user", "second_user"):  # The second is searched for the first one's pointer.
+        assert importer(name, "provider.api").reason.startswith("imports a capsule of provider.so")
     assert importer("dates", "datetime.datetime_CAPI").kind is Kind.STATELESS
+
+
+def test_a_pointer_is_found_only_whole_and_within_the_span():
+    pointer, lower, upper = 0x7F12_89AB_CDEF, 0x89AB_CDEF, 0x7F12
+    words = (ctypes.c_uint64 * 8)(pointer, pointer, lower, lower << 32, upper, pointer, pointer)
+    start = ctypes.addressof(words)
+    assert places_of(pointer, range(start, start + 64)) == [start + 8 * n for n in (0, 1, 5, 6)]
+    assert places_of(pointer, range(start + 1, start + 55)) == [start + 8, start + 40]
+    assert places_of(pointer, range(start, start)) == []
 
 
 def test_an_extension_whose_module_has_its_own_class_is_found_without_asking_it(

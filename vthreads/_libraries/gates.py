@@ -109,13 +109,9 @@ def parts_of(extension: Library) -> list[Library]:
                 other = None if verdicts.is_runtime(name) else loaded.linked(name)
                 if other is not None and other not in found:
                     found.append(other)
-                    if _calls_cpython(other) and verdicts.of(other).kind not in _OTHER_KINDS:
+                    if other.read().calls_cpython and verdicts.of(other).kind not in _OTHER_KINDS:
                         parts.append(other)
     return parts
-
-
-def _calls_cpython(library: Library) -> bool:
-    return any(name.startswith(("Py", "_Py")) for name in library.read().imports)
 
 
 def _enrol(name: str, path: str) -> ModuleType | None:

@@ -6,13 +6,12 @@ Through them it learns when a library releases the GIL, and when it makes a clas
 import contextlib
 import ctypes
 import functools
-import struct
 from types import ModuleType
 
 from vthreads._os import elf
-from vthreads._os.loaded import Library, offsets_of
+from vthreads._os.loaded import Library
+from vthreads._os.pointer_search import places_of
 
-_POINTER = struct.Struct("P")
 _LARGEST_SEARCH = 64 << 20  # A library's pointers to CPython lie early in its data.
 # These are in the order of the roles in imports.c. The first three rows make an object: their first
 # argument, their second, and their result. None of those takes more than four arguments.
@@ -33,9 +32,9 @@ _done: set[Library] = set()
 
 
 @functools.cache
-def _pointer_to(name: str) -> bytes | None:
+def _pointer_to(name: str) -> int | None:
     function = getattr(linker, name, None)
-    return function and _POINTER.pack(ctypes.cast(function, ctypes.c_void_p).value)
+    return function and ctypes.cast(function, ctypes.c_void_p).value
 
 
 def install(compiled: ModuleType, library: Library) -> None:
@@ -45,9 +44,7 @@ def install(compiled: ModuleType, library: Library) -> None:
     with contextlib.suppress(elf.ElfError):
         names = library.read().imports & _ROLES.keys()
         for span in library.initialised_data() if names else ():
-            data = ctypes.string_at(span.start, min(len(span), _LARGEST_SEARCH))
             for name in names:
                 pointer = _pointer_to(name)
-                for offset in offsets_of(pointer, data) if pointer else ():
-                    if (span.start + offset) % _POINTER.size == 0:
-                        compiled.stand_in(span.start + offset, _ROLES[name])
+                for address in places_of(pointer, span[:_LARGEST_SEARCH]) if pointer else ():
+                    compiled.stand_in(address, _ROLES[name])

@@ -97,7 +97,7 @@ def _classify(library: loaded.Library | None) -> _Frame:
 def _holds_the_gil(library: loaded.Library) -> bool:
     """A plain library is called through ctypes without the GIL, and may have locks of its own."""
     try:
-        return any(symbol.startswith(("Py", "_Py")) for symbol in library.read().imports)
+        return library.read().calls_cpython
     except elf.ElfError:
         return True  # only an extension that is known by name is stateless without being read
 

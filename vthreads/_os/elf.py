@@ -48,6 +48,10 @@ class Elf(NamedTuple):
     code: list[Segment]
     data: list[Segment]
 
+    @property
+    def calls_cpython(self) -> bool:
+        return any(name.startswith(("Py", "_Py")) for name in self.imports)
+
 
 def read(path: str) -> Elf:
     try:
@@ -60,14 +64,14 @@ def read(path: str) -> Elf:
 
 
 def _parse(read_at: libc.ReadAt) -> Elf:
-    def exactly(offset: int, size: int) -> bytes:
+    def exactly(offset: int, size: int) -> bytearray:
         if offset + size <= len(head):
             return head[offset : offset + size]
         if size > _LARGEST_TABLE or len(found := read_at(offset, size)) != size:
             raise ValueError("the file is cut short")
         return found
 
-    def at_address(address: int, size: int) -> bytes:
+    def at_address(address: int, size: int) -> bytearray:
         for each in loaded:
             if 0 <= address - each.address < each.file_size:
                 return exactly(each.offset + address - each.address, size)

@@ -20,19 +20,20 @@ _pread.restype = ctypes.c_ssize_t
 _pread.argtypes = (ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_long)
 
 _Chunk = ctypes.c_char * _CHUNK
-ReadAt = Callable[[int, int], bytes]
+ReadAt = Callable[[int, int], bytearray]
 
 
 @contextlib.contextmanager
 def opened(path: str) -> Iterator[ReadAt]:
     """Give `read_at(offset, size)`, which may return fewer bytes. Failures raise `OSError`."""
 
-    def read_at(offset: int, size: int) -> bytes:
+    def read_at(offset: int, size: int) -> bytearray:
         buffer = bytearray(size + 1)  # ctypes takes no address of an empty buffer
         count = _pread(fd, ctypes.byref(ctypes.c_char.from_buffer(buffer)), size, offset)
         if count < 0:
             raise OSError(f"cannot read {path}")
-        return bytes(memoryview(buffer)[:count])
+        del buffer[count:]
+        return buffer
 
     fd = _open(os.fsencode(path), _READ_ONLY)
     if fd < 0:

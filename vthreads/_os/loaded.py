@@ -12,9 +12,8 @@ import importlib.machinery
 import itertools
 import os
 import re
-import struct
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from types import ModuleType
 
 from vthreads._os import elf, libc
@@ -22,10 +21,6 @@ from vthreads._os import elf, libc
 _MAPS = "/proc/self/maps"
 _CODE_MAPPING = re.compile(rb"\n(\w+)-(\w+) r.xp (\w+) \S+ \d+ +(/.*)")
 _DELETED = " (deleted)"
-_WORD = struct.calcsize("P")
-_TYPE_FIELD = object.__basicsize__ - _WORD  # where an object points to its type
-_LOWER_BYTES = 3
-_LARGEST_SCAN = 1 << 22  # bytes of one data segment; the rest of a larger one is buffers
 _EXTENSION_SUFFIXES = tuple(importlib.machinery.EXTENSION_SUFFIXES)
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _RTLD_DI_LINKMAP = 2
@@ -216,58 +211,6 @@ def linked(name: str) -> Library | None:
 
 def _afresh() -> Iterator[Library]:
     yield from refresh()
-
-
-def pointed_into(library: Library, extensions: Iterable[Library]) -> Iterator[Library]:
-    """Those of `extensions` whose functions, or tables of functions, `library` has pointers to.
-
-    This is what importing a capsule leaves behind, whichever way it was imported. A pointer to
-    a class does not count, because Cython modules share their function class that way. Only
-    extension modules may be given, since their memory is read and they are never unloaded.
-    """
-    contents = b""
-    for span in library.data():
-        start = span.start + -span.start % _WORD
-        size = min(max(span.stop - start, 0), _LARGEST_SCAN) // _WORD * _WORD
-        contents += ctypes.string_at(start, size)
-    for other in extensions:
-        if other is not library and other.code and _any_entry_point(other, contents):
-            yield other
-
-
-def offsets_of(wanted: bytes, contents: bytes) -> Iterator[int]:
-    """Where part of an address occurs in a library's data."""
-    # A search for bytes that end in zeros would stop at every zero.
-    start, found = wanted.rstrip(b"\0") or wanted, -1
-    while (found := contents.find(start, found + 1)) >= 0:
-        if contents.startswith(wanted, found):
-            yield found
-
-
-def _words_within(contents: bytes, span: range) -> Iterator[int]:
-    """It searches for the words' upper bytes, which is far quicker than reading every word."""
-    skipped = _LOWER_BYTES if sys.byteorder == "little" else 0
-    for upper in range(span.start >> 8 * _LOWER_BYTES, (span.stop >> 8 * _LOWER_BYTES) + 1):
-        for found in offsets_of(upper.to_bytes(_WORD - _LOWER_BYTES, sys.byteorder), contents):
-            if (start := found - skipped) % _WORD == 0:
-                word = int.from_bytes(contents[start : start + _WORD], sys.byteorder)
-                if word in span:
-                    yield word
-
-
-def _any_entry_point(library: Library, contents: bytes) -> bool:
-    data = library.data()
-    extent = range(library.code[0].start, max(span.stop for span in library.code + data))
-    for address in _words_within(contents, extent):
-        if address in library:
-            return True
-        field = address + _TYPE_FIELD
-        if any(address in span for span in data) and not (
-            any(field in span and field + _WORD <= span.stop for span in data)
-            and ctypes.c_size_t.from_address(field).value == id(type)
-        ):
-            return True
-    return False
 
 
 def _nearest_below(address: int) -> Library | None:

@@ -3,8 +3,7 @@
    callable, which it may do at any time. `_libraries/stand_ins.py` says which functions. */
 #include "gates.h"
 
-static PyObject
-    *recorded; /* a list of what has been made while an import is in progress, or NULL */
+static PyObject *recorded; /* a list of what has been made during an import, or else NULL */
 
 PyObject *record_into(PyObject *Py_UNUSED(module), PyObject *list) {
     Py_XSETREF(recorded, PyList_Check(list) ? Py_NewRef(list) : NULL);

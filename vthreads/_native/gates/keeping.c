@@ -40,8 +40,7 @@ bool has_kept_gil(Shadow *shadow, bool was_brief) {
     return kept;
 }
 
-/* Unlock the GIL if it is still kept as at `turn`. After a fork its mutex may be locked for good.
- */
+/* Unlock the GIL if it is still kept as at `turn`. A fork may have locked its mutex for good. */
 void revoke_gil(uint64_t turn, bool has_forked) {
     if (turn % 2 == 0 || !atomic_compare_exchange_strong(&gil_turn, &turn, turn + 1))
         return;

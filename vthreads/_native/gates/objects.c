@@ -138,12 +138,6 @@ void gate_calls(PyTypeObject *type, Loan loan) {
 void gate_object(PyObject *object) {
     if (PyType_Check(object)) {
         gate_type((PyTypeObject *)object);
-    } else if (PyModule_Check(object)) {
-        gate_members(PyModule_GetDict(object));
-    } else if (PyCFunction_Check(object) || is_cython_function(object)) {
-        /* Under the limited API Cython's field is a built-in function instead. Where the entry
-           point would be, that has its type, which is in no gated library. */
-        gate_method(((PyCFunctionObject *)object)->m_ml, LOAN_NONE);
     } else if (Py_IS_TYPE(object, &PyMethodDescr_Type) ||
                Py_IS_TYPE(object, &PyClassMethodDescr_Type)) {
         gate_method(((PyMethodDescrObject *)object)->d_method, LOAN_NONE);
@@ -158,6 +152,12 @@ void gate_object(PyObject *object) {
             wrapper->d_wrapped = *in_type;
         if (!is_shared_by_cython(PyDescr_TYPE(wrapper)))
             gate_slot(&wrapper->d_wrapped, slot, LOAN_NONE);
+    } else if (PyCFunction_Check(object) || is_cython_function(object)) {
+        /* Under the limited API Cython's field is a built-in function instead. Where the entry
+           point would be, that has its type, which is in no gated library. */
+        gate_method(((PyCFunctionObject *)object)->m_ml, LOAN_NONE);
+    } else if (PyModule_Check(object)) {
+        gate_members(PyModule_GetDict(object));
     }
 }
 
