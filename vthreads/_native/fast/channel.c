@@ -16,20 +16,6 @@ static PyObject *enqueue(const Caller *caller, PyObject *channel, PyObject *queu
     return append(queue, *waiter) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
-/* `close` takes no lock, so whoever has queued looks for it afterwards. */
-static PyObject *await_parcel(const Caller *caller, PyObject *channel, PyObject *waiter) {
-    FENCE();
-    if (PEEK(channel, Channel__closed) == Py_True && wake(waiter, Py_False) < 0)
-        return NULL;
-    return wait_for(caller, waiter, Py_None);
-}
-
-static int lock_channel(const Caller *caller, PyObject *channel, PyObject *timeout) {
-    if (!IS(channel, Channel) || timeout != Py_None || !PEEK(channel, Channel__sweep_at))
-        return 0;
-    return take(PEEK(channel, Channel__lock), caller->task);
-}
-
 static PyObject *offer(const Caller *caller, PyObject *channel, PyObject *item, PyObject **waiter) {
     PyObject *buffer = PEEK(channel, Channel__buffer), *capacity = PEEK(channel, Channel__capacity);
     PyObject *receivers = PEEK(channel, Channel__receivers);
@@ -44,22 +30,6 @@ static PyObject *offer(const Caller *caller, PyObject *channel, PyObject *item, 
     if (capacity == Py_None || Py_SIZE(buffer) < PyNumber_AsSsize_t(capacity, NULL))
         return append(buffer, item) < 0 ? NULL : Py_NewRef(Py_None);
     return enqueue(caller, channel, PEEK(channel, Channel__senders), the.Sender, item, waiter);
-}
-
-PyObject *fast_channel_send(const Caller *caller, PyObject *const *args) {
-    PyObject *channel = args[0];
-    int taken = lock_channel(caller, channel, args[2]);
-    if (taken <= 0)
-        return taken ? NULL : DECLINED;
-    Owned waiter = NULL;
-    Owned result = offer(caller, channel, args[1], &waiter);
-    if (unlock(PEEK(channel, Channel__lock)) < 0 || !result)
-        return NULL;
-    if (!waiter)
-        return Py_NewRef(result);
-    Owned parcel = await_parcel(caller, channel, waiter);
-    SET(waiter, Sender_item, Py_None);
-    return !parcel ? NULL : parcel == the.SENT ? Py_NewRef(Py_None) : DECLINED;
 }
 
 static PyObject *poll(const Caller *caller, PyObject *channel, PyObject **waiter) {
@@ -78,19 +48,38 @@ static PyObject *poll(const Caller *caller, PyObject *channel, PyObject **waiter
     return enqueue(caller, channel, PEEK(channel, Channel__receivers), the.Waiter, NULL, waiter);
 }
 
-PyObject *fast_channel_receive(const Caller *caller, PyObject *const *args) {
-    PyObject *channel = args[0];
-    int taken = lock_channel(caller, channel, args[1]);
+/* Offer `item`, or poll if it is NULL. If that sets `waiter`, the result is that of the wait. */
+static PyObject *exchange(const Caller *caller, PyObject *channel, PyObject *item,
+                          PyObject *timeout, PyObject **waiter) {
+    bool is_plain = IS(channel, Channel) && timeout == Py_None && PEEK(channel, Channel__sweep_at);
+    int taken = is_plain ? take(PEEK(channel, Channel__lock), caller->task) : 0;
     if (taken <= 0)
         return taken ? NULL : DECLINED;
-    Owned waiter = NULL;
-    Owned result = poll(caller, channel, &waiter);
+    Owned queued = NULL;
+    Owned result = item ? offer(caller, channel, item, &queued) : poll(caller, channel, &queued);
     if (unlock(PEEK(channel, Channel__lock)) < 0 || !result)
         return NULL;
-    if (!waiter)
+    if (!(*waiter = Py_XNewRef(queued)))
         return Py_NewRef(result);
-    Owned parcel = await_parcel(caller, channel, waiter);
-    if (!parcel)
+    FENCE(); /* `close` takes no lock, so whoever has queued looks for it afterwards. */
+    if (PEEK(channel, Channel__closed) == Py_True && wake(queued, Py_False) < 0)
         return NULL;
-    return PyTuple_CheckExact(parcel) ? Py_NewRef(PyTuple_GET_ITEM(parcel, 0)) : DECLINED;
+    return wait_for(caller, queued, Py_None);
+}
+
+PyObject *fast_channel_send(const Caller *caller, PyObject *const *args) {
+    Owned waiter = NULL;
+    Owned result = exchange(caller, args[0], args[1], args[2], &waiter);
+    if (!waiter)
+        return Py_XNewRef(result);
+    SET(waiter, Sender_item, Py_None);
+    return !result ? NULL : result == the.SENT ? Py_NewRef(Py_None) : DECLINED;
+}
+
+PyObject *fast_channel_receive(const Caller *caller, PyObject *const *args) {
+    Owned waiter = NULL;
+    Owned result = exchange(caller, args[0], NULL, args[1], &waiter);
+    if (!waiter || !result)
+        return Py_XNewRef(result);
+    return PyTuple_CheckExact(result) ? Py_NewRef(PyTuple_GET_ITEM(result, 0)) : DECLINED;
 }

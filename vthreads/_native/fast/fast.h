@@ -163,7 +163,6 @@ int wake(PyObject *waiter, PyObject *value);
 int wake_first(PyObject *waiters, PyObject *value);
 
 /* lock.c */
-bool is_free(PyObject *lock);
 int take(PyObject *lock, PyObject *task);
 int unlock(PyObject *lock);
 int unlock_reentrant(PyObject *lock, PyObject *task);

@@ -12,10 +12,6 @@ int take(PyObject *lock, PyObject *task) {
 #endif
 }
 
-bool is_free(PyObject *lock) {
-    return !PyDict_GET_SIZE(PEEK(lock, BaseLock__state));
-}
-
 static bool has_waiters(PyObject *lock) {
     if (PEEK(lock, BaseLock__waiters) == Py_None)
         return false;

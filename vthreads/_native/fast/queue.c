@@ -34,7 +34,8 @@ static PyObject *field_of(PyObject *condition, PyObject *key, PyObject *class) {
 
 static int take_mutex(const Caller *caller, Queue *queue) {
     queue->holds_mutex = !HAS_GIL;
-    return HAS_GIL ? is_free(queue->mutex) : take(queue->mutex, caller->task);
+    return HAS_GIL ? !PyDict_GET_SIZE(PEEK(queue->mutex, BaseLock__state))
+                   : take(queue->mutex, caller->task);
 }
 
 static int release_mutex(const Queue *queue) {
