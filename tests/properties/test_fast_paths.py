@@ -200,3 +200,31 @@ def test_threads_that_follow_each_other_share_nothing(alone):
     inherited, idents = alone(parent).result(PATIENCE)
     assert not any(data or value for data, value in inherited)
     assert sorted(finalized) == sorted(idents)
+
+
+@with_the_extension
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="CPython keeps a spare chunk by itself")
+def test_a_call_across_the_end_of_a_chunk_of_frames_maps_no_memory():
+    @program
+    def _():
+        import resource
+
+        import vthreads
+
+        vthreads.patch_all()
+
+        def page_faults():
+            return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+        def call_often_at(depth):
+            if depth:
+                return call_often_at(depth - 1)
+            before = page_faults()
+            for _ in range(500):
+                leaf()
+            return page_faults() - before
+
+        def leaf(a=0, b=0, c=0, d=0, e=0, f=0, g=0, h=0, i=0, j=0, k=0, m=0):
+            """Its frame is the larger, so at some depth it is the one that does not fit."""
+
+        assert max(map(call_often_at, range(400))) < 250
