@@ -10,7 +10,7 @@ Locks, sockets and the toolkit are built on them as a user could build them:
             waiter.wait(deadline)
 """
 
-from vthreads._core import fast_paths, lifecycle, notices, shadows
+from vthreads._core import fast_paths, forking, lifecycle, notices, shadows  # noqa: F401
 from vthreads._core.cancellation import Alarm, NoPreemption, Shield, postpone
 from vthreads._core.current import (
     Pinned,

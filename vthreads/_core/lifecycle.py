@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import Generic, ParamSpec
 
-from vthreads._cpython import sections
+from vthreads._cpython import fork_hooks, sections
 from vthreads._os.unpatched import os
 
 P = ParamSpec("P")
@@ -48,9 +48,12 @@ carrier_start: Hooks[[]] = Hooks()
 carrier_end: Hooks[[]] = Hooks(tears_down=True)
 
 before_fork: Hooks[[]] = Hooks(tears_down=True)
+# No hook of the program's comes between these two and the fork.
+last_before_fork: Hooks[[]] = Hooks(tears_down=True)
+first_after_fork_in_parent: Hooks[[]] = Hooks()
 after_fork_in_parent: Hooks[[]] = Hooks()
-# A child first drops what belonged to other threads. This may run inside `threading`'s own hook,
-# so it must not start a thread or take that module's locks.
+# A child first drops what belonged to other threads. This runs before the hook of `threading`, so
+# it must not start a thread or take that module's locks.
 reset_in_child: Hooks[[]] = Hooks()
 after_fork_in_child: Hooks[[]] = Hooks()
 # The virtual thread that forked has ended in the child, which is about to exit.
@@ -74,25 +77,38 @@ def watch_process() -> None:
     global _watched_pid
     if _watched_pid is None:
         _watched_pid = os.getpid()
+        fork_hooks.register_innermost(
+            _last_before_fork, first_after_fork_in_parent.run, notice_fork
+        )
         os.register_at_fork(
             before=before_fork.run,
             after_in_parent=after_fork_in_parent.run,
-            after_in_child=_in_child,
+            after_in_child=after_fork_in_child.run,
         )
         atexit.register(lambda step: None, _LastStep())
 
 
+@sections.atomic
+def _last_before_fork() -> None:
+    last_before_fork.run()
+
+
+def is_new_child() -> bool:
+    """Whether this is a forked child that still has its parent's carriers and threads on record."""
+    return _watched_pid not in (None, os.getpid())
+
+
 def notice_fork() -> None:
-    """Reset now if this is a new child. Hooks that were registered before ours come here first."""
+    """Reset now if this is a new child. Code that runs before our hook may come here first."""
+    if is_new_child():
+        _reset_child()
+
+
+@sections.atomic
+def _reset_child() -> None:
     global _watched_pid
-    if _watched_pid not in (None, pid := os.getpid()):
-        _watched_pid = pid
-        reset_in_child.run()
-
-
-def _in_child() -> None:
-    notice_fork()
-    after_fork_in_child.run()
+    _watched_pid = os.getpid()
+    reset_in_child.run()
 
 
 before_fork.add(Stage.INTERPRETER, sections.before_fork)

@@ -6,10 +6,11 @@ function keeps its identity and has its C entry point redirected, and a C type g
 in its own dictionary. Both rest on structures from CPython's public headers.
 """
 
+import contextlib
 import ctypes
 import gc
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar, cast
 
@@ -93,15 +94,23 @@ def rebind(owner: object, name: str, value: object) -> None:
     _undo.append(lambda: _assign(owner, name, previous))
 
 
-def tracked_objects() -> list[object]:
-    """As `gc.get_objects`, with the frozen ones."""
+@contextlib.contextmanager
+def heap_thawed() -> Iterator[None]:
+    """In this block, searches of the heap also find what `gc.freeze()` has set aside."""
     frozen = gc.get_freeze_count() > _FROZEN_AT_START
     if frozen:
         gc.unfreeze()
-    objects = gc.get_objects()
-    if frozen:
-        gc.freeze()
-    return objects
+    try:
+        yield
+    finally:
+        if frozen:
+            gc.freeze()
+
+
+def tracked_objects() -> list[object]:
+    """As `gc.get_objects`, with the frozen ones."""
+    with heap_thawed():
+        return gc.get_objects()
 
 
 def redirect_bound_methods() -> None:

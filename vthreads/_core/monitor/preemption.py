@@ -5,6 +5,7 @@ import dis
 from types import FrameType
 
 from vthreads._config import PACKAGE
+from vthreads._core import lifecycle
 from vthreads._core.current import hosts
 from vthreads._core.monitor import collector, forcing
 from vthreads._core.scheduler.carrier import Carrier
@@ -33,6 +34,8 @@ def allow_while_holding_locks() -> None:
 @atomic
 def on_trip(carrier: Carrier, frame: FrameType) -> Error | None:
     """Return an exception to raise in `frame`, if another thread has asked for one."""
+    if lifecycle.is_new_child():  # The tripwire was armed in the parent.
+        return None
     now = carrier.answered_at = monotonic()  # Python code is running, so this is no pin.
     task = carrier.task
     forced = None

@@ -292,7 +292,6 @@ bool call_policy(PyObject *function, PyObject *const *arguments, size_t count);
 void state_unlist(PyThreadState *state);
 void state_rebind(PyThreadState *state);
 void state_become_main(PyThreadState *state);
-int run_last_before_fork(PyObject *hook);
 
 /* credentials.c */
 bool guard_credentials(void);

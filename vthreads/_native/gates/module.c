@@ -52,9 +52,8 @@ static const char *test_self(void) {
 }
 
 static PyObject *start(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *before_fork;
-    if (!PyArg_ParseTuple(args, "O!OOOOO", &PyDict_Type, &policy.hosts, &policy.current_greenlet,
-                          &policy.park, &policy.finish, &policy.warn, &before_fork))
+    if (!PyArg_ParseTuple(args, "O!OOOO", &PyDict_Type, &policy.hosts, &policy.current_greenlet,
+                          &policy.park, &policy.finish, &policy.warn))
         return NULL;
     Py_INCREF(args);
     interpreter = PyInterpreterState_Get();
@@ -64,10 +63,7 @@ static PyObject *start(PyObject *Py_UNUSED(module), PyObject *args) {
         if (!(((PyObject **)&names)[index] = PyUnicode_InternFromString(words[index])))
             return NULL;
     }
-    const char *fault = test_self();
-    if (!fault && run_last_before_fork(before_fork))
-        return NULL;
-    return Py_BuildValue("z", fault);
+    return Py_BuildValue("z", test_self());
 }
 
 static PyObject *set_limits(PyObject *Py_UNUSED(module), PyObject *args) {

@@ -221,10 +221,3 @@ void state_become_main(PyThreadState *state) {
     _PyRuntime.main_tstate = state;
 #endif
 }
-
-/* `os.register_at_fork` can only add a hook that runs before those added earlier. */
-int run_last_before_fork(PyObject *hook) {
-    if (!interpreter->before_forkers && !(interpreter->before_forkers = PyList_New(0)))
-        return -1;
-    return PyList_Insert(interpreter->before_forkers, 0, hook);
-}
