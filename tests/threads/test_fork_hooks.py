@@ -55,6 +55,17 @@ def main():
 vthreads.run(main)
 """
 
+# CPython frees the main thread's local data in the child, before it runs any hook.
+_FINALIZER = """
+import threading
+class Connection:
+    def __del__(self):
+        if os.getpid() != parent:
+            {}
+local = threading.local()
+local.connection = Connection()
+"""
+
 
 def status_of_the_child(in_hook="", before_patching="", before_forking=""):
     return int(program(_FORK_BESIDE_A_TICKER.format(**locals())).stdout)
@@ -84,17 +95,17 @@ def test_a_hook_can_start_a_thread():
 
 
 def test_a_finalizer_of_another_os_threads_data_does_not_run_the_parents_threads():
-    keep = """
-import threading
-class Connection:
-    def __del__(self):
-        if os.getpid() != parent:
-            time.sleep(0.02)
-            os._exit(5)
-local = threading.local()
-local.connection = Connection()
-"""
+    keep = _FINALIZER.format("time.sleep(0.02); os._exit(5)")
     assert status_of_the_child(before_patching=keep) == 5
+
+
+def test_such_a_finalizer_does_not_reach_the_tripwire_whose_mutex_the_monitor_may_have_held():
+    keep = _FINALIZER.format("fork_or_hook(); os._exit(5)")
+    watch = (
+        "wire = vthreads._core.current_host().tripwire; disarm = wire.disarm; "
+        "wire.disarm = lambda: disarm() if os.getpid() == parent else os._exit(9)"
+    )
+    assert status_of_the_child(before_patching=keep, before_forking=watch) == 5
 
 
 @pytest.mark.parametrize("moment", ["before", "after_in_parent", "warning"])
