@@ -135,9 +135,17 @@ with no_more_os_threads():
 @pytest.mark.parametrize("shortage", ["no_more_os_threads()", "limit(resource.RLIMIT_NOFILE, 0)"])
 def test_a_scheduler_that_cannot_start_says_so_and_leaves_nothing_behind(shortage):
     run(f"""
+def lasting_descriptors():
+    # The monitor may have a file of /proc open for a moment, as the listing itself has.
+    targets = {{}}
+    for fd in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(FileNotFoundError):
+            targets[fd] = os.readlink("/proc/self/fd/" + fd)
+    return {{fd: target for fd, target in targets.items() if not target.startswith("/proc/")}}
+
 sleeper = vthreads.spawn(vthreads.park)
 until_parked([sleeper])
-descriptors = me.num_fds()
+descriptors = lasting_descriptors()
 with {shortage}:
     try:
         vthreads.Scheduler(1)
@@ -147,7 +155,7 @@ with {shortage}:
         raise AssertionError("it started")
     vthreads.unpark(sleeper)
     sleeper.result(20)
-assert me.num_fds() == descriptors and len(vthreads._core.runtime.pools) == 1
+assert lasting_descriptors() == descriptors and len(vthreads._core.runtime.pools) == 1
 with vthreads.Scheduler(1) as scheduler:
     assert vthreads.Thread.of_virtual().scheduler(scheduler).start(int).result(20) == 0
 """)
