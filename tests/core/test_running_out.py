@@ -110,10 +110,11 @@ for each in [thread, *beaters]:
 def test_threads_take_turns_at_a_kernel_lock_with_no_os_thread_left(kind):
     run(f"""
 file, shared = tempfile.NamedTemporaryFile(), multiprocessing.get_context("fork").Lock()
-go, inside = threading.Event(), []
+go, opened, inside = threading.Event(), threading.Semaphore(0), []
 
 def work():
     with open(file.name) as own, contextlib.ExitStack() as stack:
+        opened.release()
         go.wait()
         fcntl.flock(own, fcntl.LOCK_EX) if {kind == "file"} else stack.enter_context(shared)
         inside.append(None)
@@ -121,6 +122,8 @@ def work():
         assert inside.pop() is None and not inside
 
 threads = [vthreads.spawn(work) for _ in range(4)]
+for _ in threads:
+    opened.acquire()  # A slow `open` also parks, and starts an OS thread.
 until_parked(threads)
 before = vthreads.stats().compensating_carriers
 with no_more_os_threads():
@@ -158,6 +161,25 @@ with {shortage}:
 assert lasting_descriptors() == descriptors and len(vthreads._core.runtime.pools) == 1
 with vthreads.Scheduler(1) as scheduler:
     assert vthreads.Thread.of_virtual().scheduler(scheduler).start(int).result(20) == 0
+""")
+
+
+def test_a_call_is_made_in_place_if_its_new_os_thread_dies_before_taking_it():
+    run("""
+from vthreads._core.scheduler import compensation
+
+def die():
+    raise SystemExit
+
+def is_compensated():
+    return vthreads.blocking(unpatched.get_ident) != unpatched.get_ident()
+
+working, longest = compensation.MovableState, compensation._LONGEST_START
+compensation.MovableState, compensation._LONGEST_START = die, 0.05
+assert not vthreads.spawn(is_compensated).result(20)
+assert vthreads.stats().compensating_carriers == 0
+compensation.MovableState, compensation._LONGEST_START = working, longest
+assert vthreads.spawn(is_compensated).result(20)
 """)
 
 
