@@ -1,4 +1,4 @@
-"""Builds one optional C extension from each folder of `vthreads/_native`.
+"""Builds the two optional C extensions: the fast paths and the gates.
 
 A build that fails is skipped, and vthreads then runs as pure Python. With VTHREADS_STRICT_BUILD=1
 every compiler warning is an error, and every error stops the build.
@@ -13,7 +13,7 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-NATIVE = Path("vthreads", "_native")
+FOLDERS = {"fast": Path("vthreads/_native/fast"), "gates": Path("vthreads/_gates/native")}
 STRICT = os.environ.get("VTHREADS_STRICT_BUILD") == "1"
 FLAGS = ["-std=gnu11", "-O2", "-fvisibility=hidden", "-fno-plt", "-Wall", "-Wextra"]
 # The processor's shadow stack (CET) cannot follow a switch of stacks, so the gates must not be
@@ -31,14 +31,15 @@ def files(folder, *patterns):
     return sorted(path.as_posix() for pattern in patterns for path in folder.glob(pattern))
 
 
-def extension(folder):
+def extension(part):
+    folder = FOLDERS[part]
     greenlet = importlib.util.find_spec("greenlet")
     return Extension(
-        f"vthreads._native._{folder.name}",
+        f"vthreads._native._{part}",
         sources=files(folder, "*.c", "*.S"),
         depends=files(folder, "*.h"),
         include_dirs=list(greenlet.submodule_search_locations) if greenlet else [],
-        extra_compile_args=FLAGS + FLAGS_BY_PART.get(folder.name, []) + ["-Werror"] * STRICT,
+        extra_compile_args=FLAGS + FLAGS_BY_PART.get(part, []) + ["-Werror"] * STRICT,
         optional=not STRICT,
     )
 
@@ -50,10 +51,6 @@ class BuildWithAssembly(build_ext):
 
 
 setup(
-    ext_modules=[
-        extension(folder)
-        for folder in sorted(NATIVE.iterdir())
-        if files(folder, "*.c") and folder.name not in LEFT_OUT
-    ],
+    ext_modules=[extension(part) for part in FOLDERS if part not in LEFT_OUT],
     cmdclass={"build_ext": BuildWithAssembly},
 )

@@ -16,7 +16,7 @@ LAYERS = [
     ["_core"],
     ["_sync"],
     ["_io"],
-    ["_libraries"],
+    ["_gates", "_libraries"],
     ["_threads"],
     ["_concurrent", "_serialization"],
     ["_patch", "_diagnostics"],

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from tests.cli.commands import command
 from tests.services import package  # noqa: F401
 from vthreads._cli import doctor
-from vthreads._libraries import gates
+from vthreads._gates import gating
 
 
 def words(done):
@@ -25,7 +25,7 @@ def test_it_shows_how_the_extensions_of_a_module_are_treated(package, tmp_path):
     package("lxml"), package("markupsafe")
     (tmp_path / "app.py").write_text("import lxml.etree, markupsafe")
     report = words(command("doctor", "-m", "app", cwd=tmp_path))
-    is_off = gates.status().why_off
+    is_off = gating.status().why_off
     treatment = "except from preemption" if is_off else "gated, with a shadow for each thread"
     assert f"{treatment}: lxml.etree " in report and "fault in vthreads" not in report
     assert "markupsafe._speedups keeps the GIL" in report.partition("left alone")[2]

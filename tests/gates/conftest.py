@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import program
 from vthreads import _config
-from vthreads._libraries import gates
+from vthreads._gates import gating
 
 HERE = Path(__file__).parent
 BUILDS = {
@@ -24,7 +24,7 @@ BUILDS = {
 def folder(tmp_path_factory):
     """Where the test libraries are. In CI a missing compiler or extension is a failure."""
     give_up = pytest.fail if os.environ.get("CI") and not _config.FREE_THREADED else pytest.skip
-    if why_off := gates.status().why_off:
+    if why_off := gating.status().why_off:
         give_up(f"gates are off because {why_off}")
     compiler = shutil.which("cc") or give_up("a C compiler is not installed")
     made = tmp_path_factory.mktemp("gates")

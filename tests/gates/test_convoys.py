@@ -13,7 +13,7 @@ import vthreads
 from tests.gates.test_hand_off import until_handed_off
 from tests.support import PATIENCE, results, until
 from vthreads._core import shadows, stays
-from vthreads._libraries import gates
+from vthreads._gates import gating
 
 
 @pytest.fixture
@@ -31,9 +31,9 @@ def call_away(probe, alone):
 
 def keeps_in(call, *args):
     """All calls that go through here are made by one instruction, and so share their credit."""
-    before = gates.status().gil_keeps
+    before = gating.status().gil_keeps
     call(*args)
-    return gates.status().gil_keeps - before
+    return gating.status().gil_keeps - before
 
 
 def until_kept(call, *args):
@@ -44,13 +44,13 @@ def test_the_gil_is_released_as_usual_while_no_call_is_away(run):
     @run
     def _():
         import vthreads
-        from vthreads._libraries import gates
+        from vthreads._gates import gating
 
         vthreads.patch_all()
         import probe
 
         vthreads.run(lambda: [probe.release([]) for _ in range(200)])
-        assert gates.status().gil_keeps == 0
+        assert gating.status().gil_keeps == 0
 
 
 def test_a_kept_release_that_lasts_lets_every_thread_run(probe, alone, pipe, call_away):
@@ -87,7 +87,7 @@ def test_a_kept_release_may_call_back_and_is_then_not_kept_for_a_while(probe, al
 
 def test_a_c_loop_of_kept_releases_gives_the_gil_to_whoever_asks(probe, alone, call_away):
     """The loop runs no bytecode, so nothing but a release can answer the main thread's request."""
-    release, counts = functools.partial(probe.release, []), gates.compiled_if_loaded().counts
+    release, counts = functools.partial(probe.release, []), gating.compiled_if_loaded().counts
     hold_the_gil = functools.partial(sum, range(2_000_000))
     steps = [*[release] * 200, counts, release, counts, hold_the_gil, release, counts]
 

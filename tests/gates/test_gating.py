@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import PATIENCE, results
 from vthreads import _config
-from vthreads._libraries import audit, gates
+from vthreads._gates import audit, gating
 from vthreads._os.unpatched import get_ident
 
 WAYS_IN = {
@@ -107,7 +107,7 @@ def test_the_audit_lists_a_pointer_that_has_lost_its_gate(run):
         import probe
 
         import vthreads
-        from vthreads._libraries import audit
+        from vthreads._gates import audit
 
         definition = ctypes.c_size_t.from_address(id(probe.swap) + object.__basicsize__).value
         entry = ctypes.c_size_t.from_address(definition + 8)
@@ -139,7 +139,7 @@ def test_a_library_imported_before_the_patch_is_gated(run, frozen):
         if sys.argv[1] == "True":
             gc.freeze()
         import vthreads
-        from vthreads._libraries import audit
+        from vthreads._gates import audit
         from vthreads._os.unpatched import get_ident
 
         vthreads.patch_all()
@@ -216,9 +216,9 @@ def test_after_a_failed_self_test_a_library_works_and_is_reported(run):
 
 @pytest.mark.skipif(not _config.FREE_THREADED, reason="this build has the GIL")
 def test_without_the_gil_gates_are_off_and_say_why():
-    assert "without the GIL" in gates.status().why_off
+    assert "without the GIL" in gating.status().why_off
 
 
 def test_every_pointer_into_this_processs_libraries_is_gated_or_explained(probe):
-    assert gates.gated
+    assert gating.gated
     assert [each for each in audit.ungated() if each.reason == audit.UNEXPLAINED] == []

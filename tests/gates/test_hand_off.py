@@ -13,7 +13,7 @@ import pytest
 import vthreads
 from tests.support import PATIENCE, results, until
 from vthreads._core import current_task, shadows
-from vthreads._libraries import gates
+from vthreads._gates import gating
 from vthreads._os import unpatched
 
 
@@ -97,8 +97,8 @@ def test_a_buffer_is_exported_into_the_callers_stack_without_a_hand_off(probe, a
             time.sleep(0.003)
 
     def work(export):
-        before = gates.status().hand_offs
-        return bytes(export(Slow())), gates.status().hand_offs - before
+        before = gating.status().hand_offs
+        return bytes(export(Slow())), gating.status().hand_offs - before
 
     assert alone(work, bytes).result(PATIENCE) == (b"abc", 0)
     assert alone(work, memoryview).result(PATIENCE) == (b"abc", 1)
@@ -119,9 +119,9 @@ def test_the_rounding_mode_stays_with_the_thread(probe, alone, pipe):
 
 def test_a_call_that_keeps_the_gil_is_never_handed_off(probe, alone):
     def work():
-        before = gates.status().hand_offs
+        before = gating.status().hand_offs
         probe.spin(0.05)
-        return gates.status().hand_offs - before
+        return gating.status().hand_offs - before
 
     assert alone(work).result(PATIENCE) == 0
 

@@ -37,7 +37,7 @@ def test_threads_borrow_one_shadow_for_a_library_that_keeps_nothing(run):
         import threading
 
         import vthreads
-        from vthreads._libraries import gates
+        from vthreads._gates import gating
         from vthreads._os.unpatched import get_ident
 
         vthreads.patch_all()
@@ -48,7 +48,7 @@ def test_threads_borrow_one_shadow_for_a_library_that_keeps_nothing(run):
         def work():
             assert passing.call(get_ident) != get_ident()
             everyone.wait()
-            return gates.status()
+            return gating.status()
 
         seen = [each.result() for each in [vthreads.spawn(work) for _ in range(500)]]
         assert max(each.shadows for each in seen) < 40
@@ -71,7 +71,7 @@ def test_past_the_limit_threads_borrow_with_one_warning(run):
         import threading
 
         import vthreads
-        from vthreads._libraries import gates
+        from vthreads._gates import gating
 
         vthreads.patch_all()
         import probe
@@ -81,7 +81,7 @@ def test_past_the_limit_threads_borrow_with_one_warning(run):
         def work(mine):
             probe.swap(mine)
             probe.call(everyone.wait)
-            return probe.swap(mine), gates.status().kept_shadows
+            return probe.swap(mine), gating.status().kept_shadows
 
         seen = [each.result() for each in [vthreads.spawn(work, n) for n in range(1, 9)]]
         assert seen[0][0] == 1
@@ -96,13 +96,13 @@ def test_with_no_shadow_to_be_had_the_call_runs_in_place(run):
         import threading
 
         import vthreads
-        from vthreads._libraries import gates
+        from vthreads._gates import gating
         from vthreads._os.unpatched import get_ident
 
         vthreads.patch_all()
         import passing
 
-        gates.compiled_if_loaded().set_limits(0, 2, 2, 0.01)
+        gating.compiled_if_loaded().set_limits(0, 2, 2, 0.01)
         everyone = threading.Barrier(5)
 
         def work():
@@ -120,7 +120,7 @@ def test_shadows_end_with_their_threads(run):
 
         import vthreads
         from tests.support import until
-        from vthreads._libraries import gates
+        from vthreads._gates import gating
 
         vthreads.patch_all()
         import probe
@@ -129,11 +129,11 @@ def test_shadows_end_with_their_threads(run):
         vthreads.spawn(probe.thread).result()
         before = len(os.listdir("/proc/self/task"))
         threads = [vthreads.spawn(probe.wait, source) for _ in range(40)]
-        until(lambda: gates.status().hand_offs >= 40)
+        until(lambda: gating.status().hand_offs >= 40)
         os.write(sink, bytes(40))
         assert [each.result() for each in threads] == [[]] * 40
-        until(lambda: not gates.status().kept_shadows)
-        spares = gates.status().shadows
+        until(lambda: not gating.status().kept_shadows)
+        spares = gating.status().shadows
         assert spares <= 16
         until(lambda: len(os.listdir("/proc/self/task")) <= before + spares + 2)
 

@@ -6,7 +6,7 @@ import sysconfig
 import pytest
 
 from tests.services import package  # noqa: F401
-from vthreads._libraries.gates import status
+from vthreads._gates.gating import status
 
 EXTENSION = """
 #include <Python.h>

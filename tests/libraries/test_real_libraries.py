@@ -16,7 +16,7 @@ import pytest
 import vthreads
 from tests.services import postgres_port, services  # noqa: F401
 from tests.support import PATIENCE, program, results
-from vthreads._libraries.gates import status
+from vthreads._gates.gating import status
 
 pytestmark = pytest.mark.usefixtures("gates")
 

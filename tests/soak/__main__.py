@@ -5,7 +5,7 @@ import importlib
 
 from tests.soak.rounds import WORKLOADS
 from tests.soak.supervisor import soak
-from vthreads._libraries import gates
+from vthreads._gates import gating
 
 parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
 parser.add_argument("--seconds", type=float, default=30, help="how long to run (default 30)")
@@ -19,7 +19,7 @@ parser.add_argument(
 )
 parser.add_argument("--only", nargs="+", metavar="NAME", help="run just these workloads")
 options = parser.parse_args()
-if options.libraries and (why_off := gates.status().why_off):
+if options.libraries and (why_off := gating.status().why_off):
     parser.error(f"--libraries needs the gates, which are off because {why_off}")
 # Importing a module registers its workloads.
 importlib.import_module(f"tests.soak.{'libraries' if options.libraries else 'workloads'}")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import psutil
 
 from vthreads._core import runtime
-from vthreads._libraries import gates
+from vthreads._gates import gating
 from vthreads._os import unpatched
 
 SETTLING = 10  # seconds for idle carriers to retire
@@ -31,7 +31,7 @@ class Reading(NamedTuple):
 
 def read():
     gc.collect()
-    process, shadows = psutil.Process(), gates.status()
+    process, shadows = psutil.Process(), gating.status()
     return Reading(
         runtime.thread_count(),
         process.num_threads() - min(shadows.shadows, _IDLE_SHADOWS),

@@ -18,7 +18,7 @@ from time import monotonic
 import vthreads
 from tests.soak import gauges
 from vthreads._core import runtime
-from vthreads._libraries import gates
+from vthreads._gates import gating
 from vthreads._os import unpatched
 
 _FEWEST_LAPS, _LONGEST_LAP = 3, 10
@@ -112,5 +112,5 @@ def soak(workloads, seconds, parallelism, seed, patience):
         fail(f"leak: {'; '.join(leaks)}")
     say("rounds: " + ", ".join(f"{driver.name} {driver.rounds}" for driver in drivers))
     say("events: " + ", ".join(f"{name} {n}" for name, n in sorted(runtime.default.counts.items())))
-    say(f"gates: {gates.status()}")
+    say(f"gates: {gating.status()}")
     say("passed")

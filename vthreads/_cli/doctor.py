@@ -16,7 +16,7 @@ import psutil
 from vthreads import _config, _native
 from vthreads._cli.failure import Failure
 from vthreads._diagnostics.text import counted, printable
-from vthreads._libraries import audit, gates, unprotected
+from vthreads._gates import audit, gating, unprotected
 from vthreads._os import c_stack, loaded, nowait, poller, verdicts
 from vthreads._os.verdicts import Kind
 from vthreads._patch import patch_all
@@ -49,7 +49,7 @@ def _compiled_parts() -> Iterator[str]:
 
 
 def _hand_off() -> Iterator[str]:
-    if (why_off := gates.status().why_off) is None:
+    if (why_off := gating.status().why_off) is None:
         yield "on: C libraries see a real thread, and a slow call frees its carrier"
     else:
         yield f"off, because {why_off}"
@@ -138,7 +138,7 @@ def _say_extensions(modules: list[str]) -> None:
     for path, name in reversed(paths.items()):
         kind, reason = verdicts.of_extension(path)
         if kind in _GATED or kind in _UNGATED:
-            is_gated = loaded.named(path) in gates.gated
+            is_gated = loaded.named(path) in gating.gated
             treatment = _UNGATED.get(kind) or (_GATED[kind] if is_gated else _UNPROTECTED)
             if not _is_standard_or_ours(name):
                 groups.setdefault(treatment, []).append(printable(f"{name} {reason}"))

@@ -1,4 +1,4 @@
-"""The optional compiled parts. Each folder here is built into one extension module."""
+"""The optional compiled parts. `setup.py` builds each into an extension module in this folder."""
 
 import importlib
 from types import ModuleType
@@ -11,7 +11,7 @@ class UnavailableError(Exception):
 
 
 def load(part: str) -> ModuleType:
-    """Return the extension built from the folder `part`, or raise `UnavailableError`."""
+    """Return the extension called `part`, or raise `UnavailableError`."""
     if not _config.setting("native"):
         raise UnavailableError("the setting native is false")
     try:

@@ -6,7 +6,7 @@ from typing import Any
 from vthreads import _config
 from vthreads._core import allow_while_holding_locks, atomic
 from vthreads._cpython import patching
-from vthreads._libraries import foreign_functions, gates
+from vthreads._gates import foreign_functions, gating
 from vthreads._os import unpatched
 from vthreads._patch import files as files_area
 from vthreads._patch import (
@@ -93,7 +93,7 @@ def _install(choices: dict[str, Any]) -> None:
     files_area.install(choices["files"])
     known_calls.install(choices["files"])
     imports.install()
-    gates.install()
+    gating.install()
     foreign_functions.install()
     patching.redirect_bound_methods()
     allow_while_holding_locks()

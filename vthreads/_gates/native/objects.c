@@ -1,7 +1,7 @@
 /* Finding the function pointers that CPython holds in an object, and gating them.
 
    Traversing, clearing, allocating and freeing are never gated: the collector does those on any
-   thread, and libraries compare those slots. `vthreads/_libraries/audit.py` checks the outcome. */
+   thread, and libraries compare those slots. `vthreads/_gates/audit.py` checks the outcome. */
 #include "gates.h"
 
 #define SLOT(name) offsetof(PyHeapTypeObject, name)

@@ -20,7 +20,7 @@ from typing import NamedTuple
 from vthreads import _config, _native
 from vthreads._core import atomic, shadows
 from vthreads._cpython import patching, pointers
-from vthreads._libraries import away_from_home, comparisons, stand_ins, unprotected
+from vthreads._gates import away_from_home, comparisons, stand_ins, unprotected
 from vthreads._os import elf, loaded, unpatched, verdicts
 from vthreads._os.loaded import Library
 from vthreads._os.verdicts import Kind

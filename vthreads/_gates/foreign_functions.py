@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 
 from vthreads._cpython import patching, pointers
-from vthreads._libraries import gates, stand_ins
+from vthreads._gates import gating, stand_ins
 from vthreads._os import loaded
 
 _FUNCTION: type = _ctypes.CFuncPtr
@@ -28,7 +28,7 @@ def why_ungated(kind: type) -> str | None:
 
 
 def _gate(kind: type) -> None:
-    if why_ungated(kind) is None and (compiled := gates.compiled_for("ctypes")):
+    if why_ungated(kind) is None and (compiled := gating.compiled_for("ctypes")):
         if path := getattr(_ctypes, "__file__", None):
             stand_ins.install(compiled, loaded.named(path))
         compiled.gate_calls(kind)

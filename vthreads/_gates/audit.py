@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from vthreads._cpython import pointers
 from vthreads._cpython.pointers import Pointer
-from vthreads._libraries import gates
+from vthreads._gates import gating
 from vthreads._os.loaded import Library
 
 UNEXPLAINED = "no reason is known, so this is a fault in vthreads"
@@ -37,7 +37,7 @@ class Ungated(NamedTuple):
 
 def ungated() -> list[Ungated]:
     """Every pointer that leads into a gated library, but not through a gate."""
-    spans = [(span, library) for library in gates.gated.copy() for span in library.code]
+    spans = [(span, library) for library in gating.gated.copy() for span in library.code]
     if not spans:
         return []
     lowest, highest = min(span.start for span, _ in spans), max(span.stop for span, _ in spans)
@@ -77,7 +77,7 @@ def _name_of(holder: object) -> str:
 def _reason(pointer: Pointer) -> str:
     if pointer.field in _MEMORY_SLOTS:
         return _MEMORY
-    if pointer.address in gates.compared:
+    if pointer.address in gating.compared:
         return _COMPARED
     owner = _class_of(pointer.holder)
     if pointer.field == "tp_dealloc" and pointers.is_numeric_buffer(owner):
@@ -87,4 +87,4 @@ def _reason(pointer: Pointer) -> str:
         pointers.c_name_of(owner).startswith("_cython_") or pointers.is_cython_function(owner)
     ):
         return _CYTHON
-    return _FULL if gates.status().gates == _MOST_GATES else UNEXPLAINED
+    return _FULL if gating.status().gates == _MOST_GATES else UNEXPLAINED

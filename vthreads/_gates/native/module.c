@@ -1,5 +1,5 @@
 /* The module, and its self-test. `vthreads/_core/shadows.py` and
-   `vthreads/_libraries/gates.py` are its only users. */
+   `vthreads/_gates/gating.py` are its only users. */
 #include "gates.h"
 
 Policy policy;
