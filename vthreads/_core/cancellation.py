@@ -1,15 +1,46 @@
 """Blocks that change how a thread can be stopped: alarms, shields and `NoPreemption`.
 
 Each remembers the thread that entered it, because a generator's block may be left on another.
+
+Without `force`, an interrupt is raised by the next call that waits or leaves the carrier. A wait
+asks `raise_if_due`. A call that leaves the carrier cannot be ended once it has begun, so it passes
+a `checkpoint` first, unless it is a clean-up.
 """
 
+import functools
+import re
 from typing import Self
 
 from vthreads._core.current import current_host, current_task
 from vthreads._core.task import CancelScope, Host, Task
+from vthreads._core.waiter import raise_if_due
 from vthreads._cpython.sections import atomic, atomic_step
 from vthreads._errors import Interrupted, interruption
 from vthreads._os.unpatched import monotonic
+
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+# C joins words with no separator, as in `fclose` and `freeaddrinfo`, so these count anywhere.
+_CLEAN_UP_STEM = re.compile(
+    "close(?!st)|free(?!ze|type)|unlock|unmap|unlink|rmdir|rmtree|remove|delete|destroy|dealloc"
+    "|release|dispose|discard|clean_?up|tear_?down|shut_?down|roll_?back|abort|cancel|terminate"
+    "|finalize|finish|disconnect|detach|unregister|unsubscribe|unref|decref|putconn|sem_post"
+)
+# These are also parts of other words, so they count only when they stand alone.
+_CLEAN_UP_WORDS = {"clear", "del", "deinit", "exit", "fini", "kill", "quit", "stop", "term"}
+
+
+@functools.lru_cache(maxsize=1024)
+def is_clean_up(name: str) -> bool:
+    """Whether a call of this name gives something back, and so is made despite an interrupt."""
+    words = {word.lower() for word in _WORD.findall(name.replace("PQ", "pq_"))}
+    return bool(words & _CLEAN_UP_WORDS or _CLEAN_UP_STEM.search(name.lower()))
+
+
+@atomic
+def checkpoint(task: Task) -> None:
+    """On the task's own thread: raise its interrupt or alarm, if one is due and not shielded."""
+    if task.interruption is not None or task.scopes:
+        raise_if_due(task, lambda: True)
 
 
 @atomic_step

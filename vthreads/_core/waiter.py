@@ -8,7 +8,7 @@ To wait: make a waiter, publish it, check the condition once more, `wait`, and u
 that, and every `wake`, must be inside an atomic section.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from vthreads._core.task import GONE, Host, Task
@@ -73,7 +73,7 @@ class Waiter:
             while self.value is None:
                 limit = deadline
                 if task.interruption is not None or task.scopes:
-                    limit = self._check_cancellation(task, deadline)
+                    limit = raise_if_due(task, self.cancel, deadline)
                 if limit is not None and monotonic() >= limit:
                     if limit != deadline and self.ticket:
                         continue  # An alarm has just come due.
@@ -97,22 +97,6 @@ class Waiter:
             if outer is not None:
                 outer.host.notify(task)  # This wait may have used up that one's notification.
 
-    def _check_cancellation(self, task: Task, limit: float | None) -> float | None:
-        """Raise an interrupt or an alarm that is due. Return when to look again."""
-        shielded, alarms = task.active_scopes()
-        error = task.interruption
-        if error is not None and not shielded and self.cancel():
-            task.interruption = None
-            raise error
-        for alarm in alarms:
-            due = alarm.due_at()
-            if due is not None:
-                if due <= monotonic() and self.cancel():
-                    raise alarm.deliver()
-                if limit is None or due < limit:
-                    limit = due
-        return limit
-
     def __lt__(self, other: object) -> bool:
         """This breaks ties in the timer heap."""
         return False
@@ -132,6 +116,26 @@ class FileWaiter(Waiter):
 
     files: Sequence[tuple[int, int]] = ()  # A platform thread polls these, with their events.
     replacements: list[Replacement] | None = None
+
+
+def raise_if_due(task: Task, claim: Callable[[], bool], limit: float | None = None) -> float | None:
+    """Raise the task's interrupt or alarm, if one is due and unshielded, and `claim` agrees.
+
+    Return when to look again, which is `limit` at the latest. Call it inside an atomic section.
+    """
+    shielded, alarms = task.active_scopes()
+    error = task.interruption
+    if error is not None and not shielded and claim():
+        task.interruption = None
+        raise error
+    for alarm in alarms:
+        due = alarm.due_at()
+        if due is not None:
+            if due <= monotonic() and claim():
+                raise alarm.deliver()
+            if limit is None or due < limit:
+                limit = due
+    return limit
 
 
 def raise_later(task: Task, error: BaseException) -> None:
