@@ -1,7 +1,9 @@
 """What belongs to a thread in the interpreter belongs to each virtual thread."""
 
 import asyncio
+import ctypes
 import decimal
+import gc
 import importlib
 import sys
 import threading
@@ -12,6 +14,12 @@ import pytest
 import vthreads
 from tests.support import PATIENCE, results, until_parked
 from vthreads._core import atomic, current_host
+
+
+def own_dictionary():
+    """Where C code keeps its data for the current thread."""
+    address = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_GetDict", ctypes.pythonapi))()
+    return ctypes.cast(address, ctypes.py_object).value
 
 
 def test_locals_contexts_and_exceptions_stay_with_their_thread(start):
@@ -42,6 +50,62 @@ def test_a_locals_finalizer_can_use_locals_as_its_thread_ends(start):
     start(lambda: setattr(local, "value", Value())).join()
     assert finalized
     assert start(lambda: vars(other)).result() == {}
+
+
+def _wait_on_a_compensating_carrier(barrier):
+    vthreads.blocking(barrier.wait, PATIENCE)
+
+
+@pytest.mark.parametrize("wait", [threading.Barrier.wait, _wait_on_a_compensating_carrier])
+def test_a_new_local_is_blank_where_an_old_one_died_while_the_thread_waited(alone, wait):
+    class Counted(threading.local):
+        def __init__(self):
+            self.uses = 0
+
+    latest, turn, addresses = [], threading.Barrier(2, timeout=PATIENCE), set()
+
+    def use_each():
+        for _ in range(50):
+            wait(turn)
+            latest[0].uses += 1
+            yield vars(latest[0]).copy()
+            wait(turn)
+
+    thread, litter = alone(list, use_each()), []
+    for _ in range(50):
+        latest.clear()
+        litter.append([{"uses": 100} for _ in range(3)])  # These take the freed values' memory.
+        latest.append(Counted())
+        addresses.add(id(latest[0]))
+        turn.wait()
+        turn.wait()
+    assert thread.result(PATIENCE) == [{"uses": 1}] * 50
+    assert len(addresses) < 50
+
+
+def test_dead_locals_do_not_gather_in_a_thread_that_lives_on(alone):
+    def use_locals_that_die_elsewhere():
+        kept = [threading.local() for _ in range(100)]
+        alone(kept.clear).join()
+        return [key for key in own_dictionary() if "local" in str(key)]
+
+    assert alone(use_locals_that_die_elsewhere).result(PATIENCE) == []
+
+
+def test_a_finalizer_that_waits_keeps_the_values_in_its_garbages_local(alone):
+    seen = []
+
+    class Owner:
+        def __init__(self):
+            self.cycle, self.local = self, threading.local()
+            self.local.value = "kept"
+
+        def __del__(self):
+            time.sleep(0.001)
+            seen.append(self.local.value)
+
+    alone(lambda: (Owner() and None, gc.collect())).result(PATIENCE)
+    assert seen == ["kept"]
 
 
 def test_two_threads_can_be_in_one_repr(alone):

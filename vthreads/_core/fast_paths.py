@@ -13,7 +13,7 @@ from vthreads._core.scheduler.reactor import Reactor
 from vthreads._core.scheduler.run_queues import RunQueues
 from vthreads._core.task import DONE, GONE, QUEUED, STARTED, Host, Task
 from vthreads._core.waiter import Waiter
-from vthreads._cpython import frames, fronts, thread_state
+from vthreads._cpython import dead_locals, frames, fronts, thread_state
 from vthreads._cpython.sections import call_out
 
 
@@ -34,6 +34,7 @@ def start(compiled: ModuleType, objects: dict[str, object]) -> None:
         "Waiter": Waiter,
         "BRIEF": carrier.BRIEF,
         "DONE": DONE,
+        "Dummy": dead_locals.Dummy,
         "GONE": GONE,
         "MARK": thread_state._MARK,
         "QUEUED": QUEUED,
@@ -49,6 +50,7 @@ def start(compiled: ModuleType, objects: dict[str, object]) -> None:
         "ident_in_new_batch": runtime.idents.in_new_batch,
         "make_calls_on_mount": _make_calls_on_mount,
         "nothing": (),
+        "sweep_dead_locals": dead_locals.sweep,
         "unfinished": fronts.UNFINISHED,
         "wait": fronts.copy_of(Waiter.wait),
     }

@@ -15,7 +15,7 @@ from vthreads._core.platform_host import PlatformHost
 from vthreads._core.scheduler.carrier import Carrier, PoolState
 from vthreads._core.scheduler.pool import Pool, tasks_on
 from vthreads._core.task import ACTIVE, GONE, HALTED, LEFT_BEHIND, Task
-from vthreads._cpython import interpreter, signals, tripwire
+from vthreads._cpython import interpreter, raw_memory, signals, tripwire
 from vthreads._cpython.sections import atomic
 from vthreads._os import unpatched
 
@@ -176,6 +176,8 @@ def number_of(ident: int) -> int:
     return runtime.idents.number_of(ident) or ident
 
 
+lifecycle.first_thread.add(Stage.INTERPRETER, raw_memory.open_pipe)
+lifecycle.reset_in_child.add(Stage.INTERPRETER, raw_memory.after_fork)
 lifecycle.reset_in_child.add(Stage.INTERPRETER, signals.after_fork)
 lifecycle.reset_in_child.add(Stage.INTERPRETER, tripwire.after_fork)
 lifecycle.reset_in_child.add(Stage.RUNTIME, runtime.after_fork)

@@ -19,7 +19,7 @@ from functools import partial
 from types import CellType
 from typing import NamedTuple
 
-from vthreads._cpython import capi
+from vthreads._cpython import capi, dead_locals
 from vthreads._cpython.layout import THREAD_STATE, THREAD_STATE_SIZE
 from vthreads._cpython.patching import built_in, original, wrap
 from vthreads._cpython.sections import INSIDE, TRACING, atomic_step
@@ -129,6 +129,8 @@ class MovableState:
         data, hooks = saved
         if (strays := self._swap_data(data)) != _BLANK:
             self._release(strays)
+        if dead_locals.CAN_REMAIN and data[0]:
+            dead_locals.sweep(capi.object_at(data[0]))
         if hooks is not None:
             self._put_hooks(hooks)
 

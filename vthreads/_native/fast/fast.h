@@ -37,7 +37,7 @@
     X(blank_task) X(ident_batches) X(ident_count) X(ident_in_new_batch) \
     X(threading) X(run_thread) X(run_with) X(take_early_interrupt) \
     X(queue_put) X(queue_get) X(queue_size) X(withdraw) X(fileno) X(timeout_in_c) X(send_rest) \
-    X(always_inherited) X(MARK) X(BRIEF) X(DONE) X(nothing)
+    X(always_inherited) X(MARK) X(BRIEF) X(DONE) X(nothing) X(Dummy) X(sweep_dead_locals)
 
 /* The names of other attributes. */
 #define NAMES(X) \

@@ -36,6 +36,18 @@ static Locals swap_locals(PyThreadState *state, Locals new) {
     return old;
 }
 
+/* Whether a `threading.local` may have died and left its entry. See `_cpython/dead_locals.py`. */
+static bool may_have_dead_local(PyObject *dictionary) {
+    PyObject *value;
+    if (the.Dummy == Py_None || !dictionary)
+        return false;
+    for (Py_ssize_t at = 0; PyDict_Next(dictionary, &at, NULL, &value);) {
+        if (IS(value, Dummy) && !*(PyObject **)((char *)value + Py_TYPE(value)->tp_weaklistoffset))
+            return true;
+    }
+    return false;
+}
+
 /* Choose who goes next, and make it the current task. Return its greenlet. */
 static PyObject *successor(PyObject *carrier, double now) {
     bool hub_can_wait = now < PyFloat_AS_DOUBLE(PEEK(carrier, Carrier_hub_due));
@@ -91,6 +103,8 @@ static int switch_away(const Caller *caller, PyObject *waiter, PyObject *deadlin
     Py_XDECREF(strays.sentinel);
     Py_XDECREF(strays.key);
     Py_XDECREF(strays.dictionary);
+    if (may_have_dead_local(state->dict) && clean_up(the.sweep_dead_locals, state->dict, NULL) < 0)
+        return -1;
     if (PyDict_GET_SIZE(the.calls_on_mount) && clean_up(the.make_calls_on_mount, task, NULL) < 0)
         return -1;
     return outcome;

@@ -1,0 +1,53 @@
+"""Reading an address that may not be mapped.
+
+The bytes go through a pipe, because `write` fails with EFAULT where a plain read would crash. The
+pipe is opened in advance, since finalizers often run when a program is short of descriptors.
+"""
+
+import _thread
+import ctypes
+import errno
+import os
+
+from vthreads._cpython import capi
+from vthreads._cpython.patching import original
+
+# These calls keep the GIL, which a caller that reads fifty addresses could not afford to wait for.
+_libc = ctypes.PyDLL(None, use_errno=True)
+_write, _read = _libc["write"], _libc["read"]
+_write.restype = _read.restype = ctypes.c_ssize_t
+_write.argtypes = _read.argtypes = (ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t)
+_open_pipe, _close = original(os.pipe), original(os.close)
+_Lock = _thread.RLock
+_acquire, _release = _Lock.acquire, _Lock.release
+
+_lock = _Lock()  # It guards the pipe's contents, and `_word`.
+_word = (ctypes.c_size_t * 1)()
+_ends: list[int] = []
+
+
+def open_pipe() -> None:
+    if not _ends:
+        _ends.extend(_open_pipe())
+
+
+def after_fork() -> None:
+    global _lock
+    _lock = _Lock()
+    while _ends:
+        _close(_ends.pop())
+
+
+def word_at(address: int) -> int | None:
+    """None if nothing can be read there; any other failure raises. Call it inside a section."""
+    _acquire(_lock)
+    try:
+        open_pipe()
+        written = _write(_ends[1], address, capi.WORD)
+        if written < 0 and ctypes.get_errno() == errno.EFAULT:
+            return None
+        if written < 0 or _read(_ends[0], _word, capi.WORD) < 0:
+            raise OSError(number := ctypes.get_errno(), os.strerror(number))
+        return int(_word[0])
+    finally:
+        _release(_lock)
