@@ -11,7 +11,14 @@ Locks, sockets and the toolkit are built on them as a user could build them:
 """
 
 from vthreads._core import fast_paths, forking, lifecycle, notices, shadows  # noqa: F401
-from vthreads._core.cancellation import Alarm, NoPreemption, Shield, postpone
+from vthreads._core.cancellation import (
+    Alarm,
+    NoPreemption,
+    Shield,
+    checkpoint,
+    is_clean_up,
+    postpone,
+)
 from vthreads._core.current import (
     Pinned,
     current_host,
@@ -91,6 +98,8 @@ __all__ = [
     "Shield",
     "allow_while_holding_locks",
     "call_on_mount",
+    "checkpoint",
+    "is_clean_up",
     "postpone",
     # Choosing each turn.
     "SteppedCarrier",

@@ -75,7 +75,8 @@ void *call_through(PyThreadState *state, const Site *site, void **arguments) {
         call->arguments[index] = ((void *volatile *)arguments)[index]; /* wider loads would stall */
     call->caller = this_caller;
     /* glibc puts the thread pointer at the top of a thread's stack. */
-    bool anchored = site->signature == ANCHORED && arguments[1] > (void *)arguments &&
+    bool anchored = site->signature >= ANCHORED && site->signature <= RELEASE_BUFFER &&
+                    arguments[1] > (void *)arguments &&
                     arguments[1] < this_caller->context.registers.thread_pointer;
     call->may_hand_off = this_caller->carrier && !anchored && !shadow->forked;
     this_caller->context.state = state;

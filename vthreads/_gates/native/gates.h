@@ -50,7 +50,10 @@ typedef enum {
     VECTOR_KEYWORDS, /* (self, array, count, names) */
     VECTOR_METHOD,   /* (self, class, array, count, names) */
     SEND,            /* (self, value, where to put the result) */
+    STATUS,          /* returns an integer, which is -1 for an exception */
     ANCHORED,        /* never handed off if its second argument is on the caller's stack */
+    ANCHORED_STATUS, /* both of those */
+    RELEASE_BUFFER,  /* anchored, and cannot fail */
     OPERATOR,        /* may look for itself in its operands' types */
     DESTRUCTOR,      /* may look for itself in its object's type, and never takes a new shadow */
     MAKES_FIRST,     /* these three are functions of CPython that a library calls; see imports.c */
