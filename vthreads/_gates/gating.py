@@ -121,6 +121,7 @@ def _enrol(name: str, path: str) -> ModuleType | None:
     for library in parts_of(loaded.named(path)) if compiled else ():
         if compiled and library not in gated:
             gated[library] = kind = max(verdict.kind, verdicts.of(library).kind)
+            stand_ins.install_in_interpreter(compiled)
             stand_ins.install(compiled, library)
             _add_code(compiled, library, _LOANS[kind])
     return compiled

@@ -8,7 +8,7 @@ import ctypes
 import functools
 from types import ModuleType
 
-from vthreads._os import elf
+from vthreads._os import elf, loaded
 from vthreads._os.loaded import Library
 from vthreads._os.pointer_search import places_of
 
@@ -26,6 +26,7 @@ _BY_ROLE = (
     "PyEval_RestoreThread",
 )
 _ROLES = {name: role for role, names in enumerate(_BY_ROLE) for name in names.split()}
+_INTERPRETERS_ROLES = {"pthread_cond_signal": len(_BY_ROLE)}  # slots.c says why.
 
 linker = ctypes.PyDLL(None)
 _done: set[Library] = set()
@@ -38,13 +39,22 @@ def _pointer_to(name: str) -> int | None:
 
 
 def install(compiled: ModuleType, library: Library) -> None:
+    _replace(compiled, library, _ROLES)
+
+
+def install_in_interpreter(compiled: ModuleType) -> None:
+    if interpreter := loaded.holding_interpreter():
+        _replace(compiled, interpreter, _INTERPRETERS_ROLES)
+
+
+def _replace(compiled: ModuleType, library: Library, roles: dict[str, int]) -> None:
     if library in _done:
         return
     _done.add(library)
     with contextlib.suppress(elf.ElfError):
-        names = library.read().imports & _ROLES.keys()
+        names = library.read().imports & roles.keys()
         for span in library.initialised_data() if names else ():
             for name in names:
                 pointer = _pointer_to(name)
                 for address in places_of(pointer, span[:_LARGEST_SEARCH]) if pointer else ():
-                    compiled.stand_in(address, _ROLES[name])
+                    compiled.stand_in(address, roles[name])

@@ -1,7 +1,7 @@
 /* Standing in for some of the CPython functions that a library imports, by changing the library's
    pointers to them. That is how we learn that it releases the GIL, or has made a class or a
    callable, which it may do at any time. `_gates/stand_ins.py` says which functions. */
-#include "gates.h"
+#include "slots.h"
 
 static PyObject *recorded; /* a list of what has been made during an import, or else NULL */
 
@@ -40,7 +40,7 @@ static void track(PyObject *object) {
 
 /* stand_in(address, role). A role counts through the three kinds of maker, and then `functions`. */
 PyObject *stand_in(PyObject *Py_UNUSED(module), PyObject *args) {
-    void *functions[] = {track, release_gil, retake_gil};
+    void *functions[] = {track, release_gil, retake_gil, signal_condition};
     unsigned long where, role;
     if (!PyArg_ParseTuple(args, "kk", &where, &role))
         return NULL;

@@ -97,67 +97,6 @@ void gate_pointer(void *pointer, Signature signature, size_t slot, Loan loan) {
     store_pointer(where, gates + (site_numbers[at] - 1) * GATE_SIZE, slot != 0);
 }
 
-/* Some functions begin by looking for their own address in a type: NumPy's operators, to decide
-   which operand defers, and Cython's destructors, to decide whether to run `__del__`. So that slot
-   is *opened* for them: it holds the function itself until the next event that we see, which is a
-   return, a release of the GIL, a hand-off or another gate. */
-static struct {
-    PyTypeObject *type;
-    void **slot, *gate;
-} opened[2];
-static int opened_count;
-
-/* An operator often just calls an object of its own library, as NumPy's call its ufuncs. The class
-   last seen in that role has its vectorcall flag back for the same moment, which saves a tuple. */
-static PyTypeObject *delegate;
-
-static void note_delegate(PyTypeObject *type) {
-    if (type->tp_vectorcall_offset &&
-        !(type->tp_flags & (Py_TPFLAGS_HEAPTYPE | Py_TPFLAGS_BASETYPE)))
-        delegate = type;
-}
-
-void close_gates(void) {
-    if (delegate)
-        delegate->tp_flags &= ~Py_TPFLAGS_HAVE_VECTORCALL;
-    while (opened_count) {
-        __auto_type each = opened[--opened_count];
-        if (*each.slot == behind_gate(each.gate))
-            *each.slot = each.gate;
-        Py_DECREF(each.type);
-    }
-}
-
-static void open_gate(const Site *site, PyObject *operand) {
-    void **slot = slot_of(Py_TYPE(operand), site->slot);
-    if (slot && *slot == gates + (site - sites) * GATE_SIZE) {
-        opened[opened_count].type = (PyTypeObject *)Py_NewRef(Py_TYPE(operand));
-        opened[opened_count].slot = slot;
-        opened[opened_count++].gate = *slot;
-        *slot = (void *)site->entry;
-    }
-}
-
-void *invoke(const Site *site, void **arguments) {
-    if (opened_count) {
-        close_gates();
-        if ((void *)site->entry == (void *)PyVectorcall_Call)
-            note_delegate(Py_TYPE(arguments[0]));
-    }
-    if (site->slot) {
-        open_gate(site, arguments[0]);
-        if (site->signature == OPERATOR && Py_TYPE(arguments[1]) != Py_TYPE(arguments[0]))
-            open_gate(site, arguments[1]);
-        if (opened_count && site->signature == OPERATOR && delegate)
-            delegate->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
-    }
-    void *result =
-        site->entry(arguments[0], arguments[1], arguments[2], arguments[3], arguments[4]);
-    if (opened_count)
-        close_gates();
-    return result;
-}
-
 void *enter_gate(void *first, void *second, void *third, void *fourth, void *fifth, int index) {
     PyThreadState *state = PyThreadState_GetUnchecked();
     if (!state || state->interp != interpreter)
