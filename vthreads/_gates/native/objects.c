@@ -38,10 +38,23 @@ static Signature signature_of(size_t slot) {
     case SLOT(ht_type.tp_finalize):
         return DESTRUCTOR;
     case SLOT(ht_type.tp_getattr):
+        return ANCHORED;
     case SLOT(ht_type.tp_setattr):
     case SLOT(as_buffer.bf_getbuffer):
+        return ANCHORED_STATUS;
     case SLOT(as_buffer.bf_releasebuffer):
-        return ANCHORED;
+        return RELEASE_BUFFER;
+    case SLOT(ht_type.tp_setattro):
+    case SLOT(ht_type.tp_hash):
+    case SLOT(ht_type.tp_descr_set):
+    case SLOT(ht_type.tp_init):
+    case SLOT(as_number.nb_bool):
+    case SLOT(as_mapping.mp_length):
+    case SLOT(as_mapping.mp_ass_subscript):
+    case SLOT(as_sequence.sq_length):
+    case SLOT(as_sequence.sq_ass_item):
+    case SLOT(as_sequence.sq_contains):
+        return STATUS;
     case SLOT(ht_type.tp_vectorcall):
         return VECTOR_KEYWORDS;
     case SLOT(as_async.am_send):
@@ -62,7 +75,7 @@ static void gate_slot(void **where, size_t slot, Loan loan) {
     gate_pointer(where, signature, signature >= OPERATOR ? slot : 0, loan);
 }
 
-static void gate_method(PyMethodDef *method, Loan loan) {
+void gate_method(PyMethodDef *method, Loan loan) {
     int flags = method->ml_flags;
     Signature signature = !(flags & METH_FASTCALL) ? PLAIN
                           : flags & METH_METHOD    ? VECTOR_METHOD
@@ -143,7 +156,7 @@ void gate_object(PyObject *object) {
         gate_method(((PyMethodDescrObject *)object)->d_method, LOAN_NONE);
     } else if (Py_IS_TYPE(object, &PyGetSetDescr_Type)) {
         gate_pointer(&((PyGetSetDescrObject *)object)->d_getset->get, PLAIN, 0, LOAN_NONE);
-        gate_pointer(&((PyGetSetDescrObject *)object)->d_getset->set, PLAIN, 0, LOAN_NONE);
+        gate_pointer(&((PyGetSetDescrObject *)object)->d_getset->set, STATUS, 0, LOAN_NONE);
     } else if (Py_IS_TYPE(object, &PyWrapperDescr_Type)) {
         PyWrapperDescrObject *wrapper = (PyWrapperDescrObject *)object;
         size_t slot = wrapper->d_base->offset;
