@@ -196,3 +196,32 @@ def test_functions_that_have_no_file_are_saved_whole(tmp_path):
 
     program(script, tmp_path / "saved")
     assert resume((tmp_path / "saved").read_bytes(), 10) == 31
+
+
+def with_manifest(data, change):
+    """The same bytes, with another manifest and a checksum that is right."""
+    (size,) = struct.unpack_from(">I", data, 12)
+    text = change(json.loads(data[24 : 24 + size]))
+    text = text if isinstance(text, bytes) else json.dumps(text).encode()
+    body = data[:12] + struct.pack(">I", len(text)) + data[16:24] + text + data[24 + size : -32]
+    return body + hashlib.sha256(body).digest()
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *({name: value} for name in ("name", "daemon", "python") for value in (None, [], {})),
+        *({"functions": value} for value in (None, {}, "abc", [], ["abc"], [[1, 2, 3]], [["a"]])),
+        {"functions": [["os", None, "fingerprint"]]},
+        b"[]",
+        b"{}",
+        b"\xff",
+        pytest.param(b"[" * 100_000, id="deep"),
+    ],
+    ids=repr,
+)
+def test_a_malformed_manifest_is_refused(fields):
+    data = save(pause)
+    assert resume(with_manifest(data, dict), 1) == 1
+    change = (lambda old: fields) if isinstance(fields, bytes) else (lambda old: old | fields)
+    assert "damaged" in refused(with_manifest(data, change))

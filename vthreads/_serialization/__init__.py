@@ -3,6 +3,7 @@
     threads     where a thread's own frames begin, and the thread that resumes them
     functions   finding a function's code by its name
     slots       what each value in a frame is for
+    managers    which open `with` blocks may be saved
     pickling    the objects that frames hold
     makers      what the pickle calls to make them again
     envelope    the header and the checksum

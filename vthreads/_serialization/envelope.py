@@ -45,6 +45,25 @@ def refusal(reason: str) -> SerializationError:
     return SerializationError(f"Cannot resume the thread: {reason}.")
 
 
+def _read_manifest(text: bytes) -> Manifest:
+    match json.loads(text):
+        case {
+            "name": str(name),
+            "daemon": int(daemon),
+            "functions": [*rows],
+            "python": str(python),
+        }:
+            return Manifest(name, bool(daemon), list(map(_read_function, rows)), python)
+    raise ValueError("a field is missing, or has the wrong type")
+
+
+def _read_function(row: object) -> FunctionName:
+    match row:
+        case [str(module), str(qualname), str(fingerprint)]:
+            return FunctionName(module, qualname, fingerprint)
+    raise ValueError("a function is not given as three strings")
+
+
 def unseal(data: bytes) -> tuple[Manifest, bytes]:
     if not MAGIC.startswith(data[: len(MAGIC)]):
         raise refusal("the bytes are damaged, or did not come from park_and_serialize")
@@ -69,9 +88,7 @@ def unseal(data: bytes) -> tuple[Manifest, bytes]:
             f" {sys.version_info.major}.{sys.version_info.minor}; resume it with the same version"
         )
     try:
-        fields = json.loads(data[_HEADER.size : text_end])
-        functions = [FunctionName(*each) for each in fields["functions"]]
-        manifest = Manifest(fields["name"], fields["daemon"], functions, fields["python"])
-    except (ValueError, LookupError, TypeError) as error:
+        manifest = _read_manifest(data[_HEADER.size : text_end])
+    except (ValueError, RecursionError) as error:
         raise refusal("the bytes are damaged: their manifest cannot be read") from error
     return manifest, data[text_end:-_CHECKSUM_SIZE]

@@ -18,6 +18,7 @@ from vthreads._serialization import functions
 _BLOCK = "a `with` block in"
 _LOOP = "the iterator of a loop in"
 _OPERAND = "a part of an unfinished expression in"
+_METHODS = MethodType, BuiltinMethodType
 _PLAIN_VALUES = {type(None), bool, int, float, complex, str, bytes, tuple, frozenset, range}
 
 
@@ -35,6 +36,16 @@ def roles(state: FrameState) -> list[str]:
     # The compiler passes a comprehension its iterator in a variable named ".0".
     found = [_LOOP if name[0] == "." else f"the variable {name!r} of" for name in names]
     return found + list(_stack_roles(state, len(names)))
+
+
+def managers(state: FrameState) -> list[object]:
+    """The context managers of the frame's open `with` blocks.
+
+    A block keeps a bound `__exit__` method, or from 3.14 the function and its object.
+    """
+    kept = [value for role, value in zip(roles(state), state.slots, strict=True) if role is _BLOCK]
+    owners = [each.__self__ if isinstance(each, _METHODS) else each for each in kept]
+    return [each for each in owners if hasattr(type(each), "__exit__")]
 
 
 def _stack_roles(state: FrameState, count: int) -> Iterator[str]:
@@ -69,7 +80,7 @@ def name_globals(states: Sequence[FrameState]) -> None:
 
 
 def _owner(value: object) -> tuple[object, str | None]:
-    if type(value) in (MethodType, BuiltinMethodType):
+    if type(value) in _METHODS:
         owner, name = getattr(value, "__self__", None), getattr(value, "__name__", "")
         if type(owner) not in _PLAIN_VALUES and getattr(owner, name, None) == value:
             return owner, name

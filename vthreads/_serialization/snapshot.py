@@ -22,7 +22,7 @@ from vthreads._cpython.call_path import NotResumableError, describe
 from vthreads._cpython.continuation import FrameState
 from vthreads._cpython.frame_slots import EMPTY, RawInt
 from vthreads._errors import SerializationError
-from vthreads._serialization import envelope, functions, slots, threads
+from vthreads._serialization import envelope, functions, managers, slots, threads
 from vthreads._serialization.envelope import FunctionName, Manifest
 from vthreads._serialization.pickling import Pickler
 from vthreads._threads.thread import Thread
@@ -68,8 +68,10 @@ def _save(frames: Sequence[FrameType], handled: BaseException | None) -> bytes:
     except Exception as error:
         faults = "; ".join(_faults(frames, states, stored, handled)) or repr(error)
         raise SerializationError(f"Cannot save the thread: {faults}.") from error
+    managers.refuse_those_of_libraries(frames, states)
     thread = threading.current_thread()
-    return envelope.seal(Manifest(thread.name, thread.daemon, names), pickler.output.getvalue())
+    manifest = Manifest(thread.name, bool(thread.daemon), names)
+    return envelope.seal(manifest, pickler.output.getvalue())
 
 
 def _refer_to(state: FrameState, names: list[FunctionName]) -> int | FunctionType:
@@ -138,7 +140,11 @@ def _load(data: bytes, value: object) -> tuple[Thread[object], Callable[[], obje
     except Exception as error:
         raise envelope.refusal(f"an object that it holds cannot be loaded ({error!r})") from error
     try:
-        resume = continuation.rebuild([_state(each, named) for each in stored], handled, value)
+        states = [_state(each, named) for each in stored]
+    except (LookupError, TypeError, ValueError, AttributeError, StopIteration) as error:
+        raise envelope.refusal("the bytes are damaged: their frames and manifest differ") from error
+    try:
+        resume = continuation.rebuild(states, handled, value)
     except NotResumableError as error:
         raise envelope.refusal(str(error)) from None
     thread: Thread[object] = (
