@@ -128,3 +128,30 @@ def test_a_users_own_callback_is_used(alone, connect, psycopg2):
     finally:
         psycopg2.extensions.set_wait_callback(None)
     assert alone(copy_out, connection, "SELECT 1").result(PATIENCE) == "1\n"
+
+
+class BrokenFile:
+    def write(self, data):
+        raise OSError("the disk is full")
+
+    def read(self, size):
+        raise OSError("the disk is gone")
+
+
+@pytest.mark.parametrize("autocommit", [False, True])
+@pytest.mark.parametrize("direction", ["TO STDOUT", "FROM STDIN"])
+@pytest.mark.parametrize("file", [BrokenFile(), object()], ids=["raises", "no file"])
+def test_a_connection_is_usable_after_a_copy_whose_file_fails(
+    alone, connect, psycopg2, direction, autocommit, file
+):
+    def body():
+        connection = connect()
+        connection.autocommit = autocommit
+        cursor = connection.cursor()
+        cursor.execute("CREATE TEMP TABLE numbers AS SELECT generate_series(1, 10000)")
+        with pytest.raises((OSError, TypeError, psycopg2.Error)):
+            cursor.copy_expert(f"COPY numbers {direction}", file)
+        connection.rollback()
+        return ask(connection, "SELECT 1")
+
+    assert alone(body).result(PATIENCE) == 1

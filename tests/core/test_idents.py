@@ -41,7 +41,7 @@ def test_address_space_is_reused_but_never_a_live_threads_ident():
     later = [idents.next() for _ in range(1000)]
     assert live[0] not in later
     assert len(set(later)) <= 3 * 16
-    assert idents.given == 1001 and idents.number_of(live[0]) == 1
+    assert idents.used == 1001 and idents.number_of(live[0]) == 1
 
 
 def test_threads_get_the_same_idents_whoever_starts_them():

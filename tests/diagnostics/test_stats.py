@@ -81,3 +81,31 @@ def test_the_scheduling_delay_shows_a_thread_that_was_kept_waiting(alone):
     stats = alone(parent).result(20)
     assert 0 <= stats.scheduling_delay <= stats.max_scheduling_delay
     assert stats.max_scheduling_delay >= 0.05
+
+
+def test_a_refused_start_is_not_counted():
+    def check():
+        import threading
+
+        import vthreads
+
+        vthreads.configure(max_threads=1)
+        vthreads.patch_all()
+        done = threading.Event()
+        vthreads.spawn(done.wait)
+
+        def fork():
+            with vthreads.TaskScope() as scope:
+                scope.fork(int)
+
+        for start in (lambda: vthreads.spawn(int), threading.Thread(target=int).start, fork):
+            try:
+                start()
+            except (RuntimeError, ExceptionGroup):
+                continue
+            raise AssertionError("it was not refused")
+        started = vthreads.stats().started
+        done.set()
+        assert started == 1, started
+
+    program(check)

@@ -33,6 +33,7 @@ from vthreads._core import (
     next_ident,
     number_of,
     pool_for,
+    runtime,
     spawn,
 )
 from vthreads._cpython.threads import stdlib
@@ -249,6 +250,7 @@ class TaskScope:
                 slots.enqueue(partial(self._start_queued, task, pool))
         except BaseException:
             if task.state is TaskState.NEW:  # The block must not wait for a child that cannot run.
+                runtime.idents.note_unused()
                 _end_unstarted(task, Interrupted())
                 if has_slot and slots is not None:
                     slots.release()
@@ -281,6 +283,7 @@ class TaskScope:
 
     def _start_queued(self, task: Task, pool: Pool) -> bool:
         if self._cancelled:
+            runtime.idents.note_unused()
             _end_unstarted(task, Interrupted())
             return False
         try:

@@ -1,16 +1,20 @@
 """Blocks that change how a thread can be stopped: alarms, shields and `NoPreemption`.
 
 Each remembers the thread that entered it, because a generator's block may be left on another.
+An alarm serves one block. Any number of threads may share one of the others.
 
 Without `force`, an interrupt is raised by the next call that waits or leaves the carrier. A wait
 asks `raise_if_due`. A call that leaves the carrier cannot be ended once it has begun, so it passes
-a `checkpoint` first, unless it is a clean-up.
+a `checkpoint` first, unless it is a clean-up or a part of one.
 """
 
 import functools
 import re
-from typing import Self
+import sys
+from types import FrameType
+from typing import Self, cast
 
+from vthreads._core import clean_up
 from vthreads._core.current import current_host, current_task
 from vthreads._core.task import CancelScope, Host, Task
 from vthreads._core.waiter import raise_if_due
@@ -38,9 +42,17 @@ def is_clean_up(name: str) -> bool:
 
 @atomic
 def checkpoint(task: Task) -> None:
-    """On the task's own thread: raise its interrupt or alarm, if one is due and not shielded."""
+    """On the task's own thread: raise its interrupt or alarm, if one is due and not shielded.
+
+    In the middle of a clean-up, such as a `finally` block, it is left for a later call.
+    """
     if task.interruption is not None or task.scopes:
-        raise_if_due(task, lambda: True)
+        raise_if_due(task, _is_outside_clean_up)
+
+
+def _is_outside_clean_up(alarm: CancelScope | None) -> bool:
+    block = alarm.place if isinstance(alarm, Alarm) else None
+    return not clean_up.is_under_way(sys._getframe(), block)
 
 
 @atomic_step
@@ -60,13 +72,23 @@ class Alarm(CancelScope):
     With `force` the monitor looks at it too, and has the thread's computation interrupted.
     """
 
-    __slots__ = ("_host", "_scopes", "_task", "deadline", "delivered", "force", "outlasted")
+    __slots__ = (
+        "_host",
+        "_scopes",
+        "_task",
+        "deadline",
+        "delivered",
+        "force",
+        "outlasted",
+        "place",
+    )
 
     def __init__(self, deadline: float | None, force: bool = False) -> None:
         self.deadline = deadline
         self.force = force
         self.delivered = False
         self.outlasted = False  # This says that it came due during a C call, which it cannot end.
+        self.place: clean_up.Place | None = None  # This is where its `with` statement is.
         self._task: Task | None = None
 
     @atomic
@@ -98,6 +120,9 @@ class Alarm(CancelScope):
         """Whether the code that its thread is running now is inside the block."""
         return True
 
+    def note_entry_from(self, frame: FrameType) -> None:
+        self.place = clean_up.place_of_block(frame)
+
     def remaining(self) -> float | None:
         """The seconds until the deadline, which are never negative."""
         deadline = self.deadline
@@ -127,29 +152,52 @@ def postpone(error: Interrupted) -> None:
 class Shield(CancelScope):
     """A block that interrupts, and alarms from outside it, wait for. Alarms set inside it work."""
 
-    __slots__ = ("_scopes",)
+    __slots__ = ("_entrants",)
 
     shields = True
 
+    def __init__(self) -> None:
+        self._entrants: list[Task] = []
+
     @atomic_step
     def __enter__(self) -> None:
-        self._scopes = _enter(current_task(), self)
+        task = current_task()
+        _enter(task, self)
+        self._entrants.append(task)
 
     @atomic_step
     def __exit__(self, *exc_info: object) -> None:
-        self._scopes.remove(self)
+        scopes = cast("list[CancelScope]", _leaver(self._entrants).scopes)
+        if scopes[-1] is self and scopes.count(self) > 1:  # There may be an alarm in between.
+            scopes.pop()
+        else:
+            scopes.remove(self)
 
 
 class NoPreemption:
     """A block in which the thread is switched out only if it waits."""
 
-    __slots__ = ("_task",)
+    __slots__ = ("_entrants",)
+
+    def __init__(self) -> None:
+        self._entrants: list[Task] = []
 
     @atomic_step
     def __enter__(self) -> None:
-        self._task = current_task()
-        self._task.no_preemption += 1
+        task = current_task()
+        task.no_preemption += 1
+        self._entrants.append(task)
 
     @atomic_step
     def __exit__(self, *exc_info: object) -> None:
-        self._task.no_preemption -= 1
+        _leaver(self._entrants).no_preemption -= 1
+
+
+@atomic_step
+def _leaver(entrants: list[Task]) -> Task:
+    """Take out the task whose block ends: the current one, unless a generator has moved."""
+    task = current_task()
+    if task not in entrants:
+        return entrants.pop()
+    entrants.remove(task)
+    return task

@@ -21,6 +21,11 @@ _STEP = 8
 _MARGIN = 1 << 14  # This is more than libc's record of a thread takes.
 
 
+def _next_value(count: "itertools.count[int]") -> int:
+    """A `count` shows it only in its repr."""
+    return int(repr(count).removeprefix("count(")[:-1])
+
+
 class Idents:
     """Any thread may use it. `live` lists the idents of the threads that have not ended."""
 
@@ -28,6 +33,7 @@ class Idents:
         self._live = live
         self._bits, self._mask = bits, (1 << bits) - 1
         self._count = itertools.count(1)
+        self._unused = itertools.count(1)
         self._mappings: list[range] = []  # The idents in each mapping.
         self._batches: dict[int, range] = {}  # The mapping that each batch of threads draws from.
         self._mutex = unpatched.Mutex()  # It guards additions to both.
@@ -42,10 +48,15 @@ class Idents:
     def in_new_batch(self, count: int) -> int:
         return self._open_batch(count >> self._bits)[count & self._mask]
 
+    def note_unused(self) -> None:
+        """The thread that was given one has been refused or cancelled, and will never start."""
+        next(self._unused)
+
     @property
-    def given(self) -> int:
-        """How many have been given out. A `count` shows its next value only in its repr."""
-        return int(repr(self._count).removeprefix("count(")[:-1]) - 1
+    def used(self) -> int:
+        """How many have gone to threads that were started."""
+        unused = _next_value(self._unused)
+        return _next_value(self._count) - unused
 
     def number_of(self, ident: int) -> int | None:
         """A short number for people to read, or None if `ident` is not a virtual thread's."""

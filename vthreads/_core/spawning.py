@@ -1,8 +1,11 @@
 """Putting work on other OS threads: a new virtual thread, or one blocking call."""
 
+import functools
 from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType
 from typing import ParamSpec, TypeVar, cast
 
+from vthreads._core.cancellation import checkpoint, is_clean_up
 from vthreads._core.current import current_host
 from vthreads._core.runtime import runtime
 from vthreads._core.scheduler.carrier import Carrier, PoolState
@@ -15,6 +18,7 @@ from vthreads._os.unpatched import monotonic
 P = ParamSpec("P")
 T = TypeVar("T")
 _OPEN = PoolState.OPEN
+_ROUTINES = BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType
 
 
 def carrier_of(task: Task) -> Carrier | None:
@@ -36,13 +40,31 @@ def pool_for(parent: Task) -> Pool:
 def spawn(task: Task, pool: Pool | None = None) -> None:
     """Queue a new task. If this raises, the task is still NEW."""
     host = current_host()
-    (pool or pool_for(host.task)).submit(task, host)
+    try:
+        (pool or pool_for(host.task)).submit(task, host)
+    except BaseException:
+        runtime.idents.note_unused()
+        raise
+
+
+def _cleans_up(fn: object) -> bool:
+    """A lambda goes by the names that it uses."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    name = getattr(fn, "__name__", None)
+    if isinstance(fn, FunctionType) and name == "<lambda>":
+        return any(map(is_clean_up, fn.__code__.co_names))
+    return isinstance(name, str) and is_clean_up(name)
 
 
 def _compensate(
     fn: Callable[..., T], args: tuple[object, ...], kwargs: dict[str, object], bounded: bool
 ) -> T:
     host = current_host()
+    if host.task.interruption is not None or host.task.scopes:
+        inner = args[0] if args and type(args[0]) in _ROUTINES else None  # `fn` may only call it.
+        if not (_cleans_up(fn) or _cleans_up(inner)):
+            checkpoint(host.task)
     if not isinstance(host, Carrier):
         return fn(*args, **kwargs)
     return BlockingCall(fn, args, kwargs, bounded).make(host, cast(Pool, host.pool).compensators)
@@ -51,7 +73,8 @@ def _compensate(
 def blocking(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """Call `fn` on a compensating carrier, and park meanwhile. A platform thread just calls it.
 
-    `fn` sees its caller's thread, ident, locals, context and locks. An interrupt waits for it.
+    `fn` sees its caller's thread, ident, locals, context and locks. An interrupt that is due is
+    raised instead, unless the call is a clean-up. One that comes during the call waits for it.
     """
     return _compensate(fn, args, kwargs, True)
 

@@ -11,7 +11,7 @@ that, and every `wake`, must be inside an atomic section.
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from vthreads._core.task import GONE, Host, Task
+from vthreads._core.task import GONE, CancelScope, Host, Task
 from vthreads._cpython import signals
 from vthreads._cpython.sections import atomic
 from vthreads._os.unpatched import monotonic
@@ -73,7 +73,7 @@ class Waiter:
             while self.value is None:
                 limit = deadline
                 if task.interruption is not None or task.scopes:
-                    limit = raise_if_due(task, self.cancel, deadline)
+                    limit = raise_if_due(task, self._give_up_for, deadline)
                 if limit is not None and monotonic() >= limit:
                     if limit != deadline and self.ticket:
                         continue  # An alarm has just come due.
@@ -97,6 +97,9 @@ class Waiter:
             if outer is not None:
                 outer.host.notify(task)  # This wait may have used up that one's notification.
 
+    def _give_up_for(self, alarm: CancelScope | None) -> bool:
+        return self.cancel()
+
     def __lt__(self, other: object) -> bool:
         """This breaks ties in the timer heap."""
         return False
@@ -118,20 +121,23 @@ class FileWaiter(Waiter):
     replacements: list[Replacement] | None = None
 
 
-def raise_if_due(task: Task, claim: Callable[[], bool], limit: float | None = None) -> float | None:
+def raise_if_due(
+    task: Task, claim: Callable[[CancelScope | None], bool], limit: float | None = None
+) -> float | None:
     """Raise the task's interrupt or alarm, if one is due and unshielded, and `claim` agrees.
 
-    Return when to look again, which is `limit` at the latest. Call it inside an atomic section.
+    `claim` is given the alarm, or None for an interrupt. Return when to look again, which is
+    `limit` at the latest. Call it inside an atomic section.
     """
     shielded, alarms = task.active_scopes()
     error = task.interruption
-    if error is not None and not shielded and claim():
+    if error is not None and not shielded and claim(None):
         task.interruption = None
         raise error
     for alarm in alarms:
         due = alarm.due_at()
         if due is not None:
-            if due <= monotonic() and claim():
+            if due <= monotonic() and claim(alarm):
                 raise alarm.deliver()
             if limit is None or due < limit:
                 limit = due

@@ -65,7 +65,7 @@ def stats_with(count: Callable[[ThreadState], int]) -> Stats:
         compensating_carriers=sum(pool.compensators.threads for pool in pools),
         scheduling_delay=delays[len(delays) // 2],
         max_scheduling_delay=delays[-1],
-        started=runtime.idents.given,
+        started=runtime.idents.used,
         steals=totals["steals"],
         preemptions=totals["preemptions"],
         compensations=totals["compensations"],

@@ -5,7 +5,16 @@ import json
 from collections import defaultdict
 from typing import Literal
 
-from vthreads._core import Carrier, Task, blocking_unbounded, current_task, pins, runtime, shadows
+from vthreads._core import (
+    Carrier,
+    Shield,
+    Task,
+    blocking_unbounded,
+    current_task,
+    pins,
+    runtime,
+    shadows,
+)
 from vthreads._diagnostics import stacks, text, waits
 from vthreads._diagnostics.counters import stats
 from vthreads._diagnostics.pause import collection_paused
@@ -25,7 +34,8 @@ def dump(format: Literal["text", "json"] = "text") -> str:
     if format not in ("text", "json"):
         raise ValueError(f"format is {format!r}; set it to 'text' or 'json'.")
     # Off the carrier, which a large dump would hold up, and where preemption could split a batch.
-    return blocking_unbounded(_dump, format, current_task())
+    with Shield():  # A thread that is out of time may want to know why.
+        return blocking_unbounded(_dump, format, current_task())
 
 
 def _dump(format: str, caller: Task) -> str:

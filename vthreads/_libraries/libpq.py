@@ -7,6 +7,7 @@ from typing import Protocol
 from vthreads._core import blocking_unbounded
 
 _POINTER, _INT = ctypes.c_void_p, ctypes.c_int
+_ACTIVE = 1  # A connection has this transaction status until its statement has ended.
 
 
 class Handle(Protocol):
@@ -27,6 +28,7 @@ class Libpq:
 
         self._library = library
         self._set_nonblocking = quick("PQsetnonblocking", _INT, _POINTER, _INT)
+        self._status = quick("PQtransactionStatus", _INT, _POINTER)
         self._get_tls = quick("PQgetssl", _POINTER, _POINTER)
         self._count_pending = quick("SSL_pending", _INT, _POINTER)
         self._get_cancel = quick("PQgetCancel", _POINTER, _POINTER)
@@ -34,6 +36,9 @@ class Libpq:
 
     def set_blocking(self, connection: Handle, blocking: bool) -> None:
         self._set_nonblocking(connection.pgconn_ptr, not blocking)
+
+    def is_in_statement(self, connection: Handle) -> bool:
+        return self._status(connection.pgconn_ptr) == _ACTIVE
 
     def has_buffered_input(self, connection: Handle) -> bool:
         """Whether OpenSSL holds the rest of a record, of which the socket shows nothing."""

@@ -28,6 +28,7 @@ from vthreads._core import (
     blocking_unbounded,
     current_host,
     current_task,
+    is_clean_up,
     join,
     lifecycle,
     postpone,
@@ -41,7 +42,7 @@ from vthreads._libraries.libpq import Handle, Libpq
 from vthreads._os import unpatched
 from vthreads._os.poller import READ, WRITE
 from vthreads._os.unpatched import monotonic
-from vthreads._sync.waits import poll_until
+from vthreads._sync.waits import poll_until, raise_if_interrupted
 
 T = TypeVar("T")
 _POLL_READ = 1  # `poll` returns this, or 2 for writing, or 0 when it is done.
@@ -154,7 +155,7 @@ class _Callback:
                     self.choose(self.chosen)
                 if connection is not None and self.chosen is wait:
                     self.libpq.set_blocking(connection, True)
-                    if current_host().cooperative and fn.__name__ != "close":
+                    if current_host().cooperative and not is_clean_up(fn.__name__):
                         cancel = partial(_send_cancel, connection)
                         stack.enter_context(statements.Watch(cancel, partial(_hang_up, connection)))
                 return blocking_unbounded(fn, *args, **kwargs)
@@ -222,14 +223,15 @@ def parks(original: Call) -> Call:
         connection = _connection_of(owner)
         if connection is None:
             return original(owner, *args, **kwargs)
-        if is_statement:
-            statements.raise_if_interrupted()
+        if is_statement:  # It might be done before it could be cancelled.
+            raise_if_interrupted()
         key, me = id(connection), current_task().ident
         if key not in _users and _users.setdefault(key, me) == me:
             try:
                 _interrupts[key] = None
                 _unsettled.add(key)  # This is first, so a plain call sees it or is seen by it.
-                if not _callback.plain_calls:
+                # A COPY whose file has raised is left unfinished, and only a plain call ends it.
+                if not (_callback.plain_calls or _callback.libpq.is_in_statement(connection)):
                     # Otherwise libpq would send all of a long statement, with the GIL held.
                     _callback.libpq.set_blocking(connection, False)
                     return original(owner, *args, **kwargs)

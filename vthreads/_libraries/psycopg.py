@@ -6,6 +6,7 @@ from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
 from vthreads._errors import Interrupted
 from vthreads._libraries import statements
+from vthreads._sync.waits import raise_if_interrupted
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -72,10 +73,10 @@ def _cancel(connection: _Connection, steps: Steps, wait: Callable[..., object]) 
 
 
 def checks_first(original: Callable[P, T]) -> Callable[P, T]:
-    """For the calls that send a user's statement."""
+    """For the calls that send a user's statement, which might be done before a cancel arrived."""
 
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        statements.raise_if_interrupted()
+        raise_if_interrupted()
         return original(*args, **kwargs)
 
     return call

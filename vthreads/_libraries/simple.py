@@ -1,11 +1,14 @@
 """Calls that need only a decision: in place, or on a compensating carrier."""
 
 import os
+import sys
+from types import FrameType
 
-from vthreads._core import blocking, blocking_unbounded, current_host
+from vthreads._core import Shield, blocking, blocking_unbounded, current_host
 from vthreads._cpython.buffers import view_of
 from vthreads._io.calls import Call, Policy
 
+_BEYOND_BUFFERS = 1 << 20  # No compressed file of the stdlib buffers this many bytes.
 _compensated: list[int] = []  # It has the id of each object that is in a compensated call.
 
 
@@ -44,6 +47,12 @@ def works_from(least: int, position: int = 0, keyword: str = "data") -> Policy:
     return policy
 
 
+def _may_hold_accepted_data(method: Call, size: int, caller: FrameType | None) -> bool:
+    """Whether an interrupt could lose what earlier writes have left in a file's buffers."""
+    is_for_file = caller is not None and "write" in caller.f_code.co_name
+    return method.__name__ == "flush" or (is_for_file and size < _BEYOND_BUFFERS)
+
+
 def method_works_from(least: int) -> Policy:
     """As `works_from`, for an object with a C lock: no call waits for that on a carrier."""
 
@@ -54,6 +63,9 @@ def method_works_from(least: int) -> Policy:
                 return original(self, *args, **kwargs)
             _compensated.append(id(self))
             try:
+                if _may_hold_accepted_data(original, size, sys._getframe().f_back):
+                    with Shield():
+                        return blocking(original, self, *args, **kwargs)
                 return blocking(original, self, *args, **kwargs)
             finally:
                 _compensated.remove(id(self))

@@ -11,18 +11,11 @@ from collections.abc import Callable
 
 from vthreads._core import Alarm, ParkingLot, Shield, Task, current_task, join, next_ident, spawn
 from vthreads._os.unpatched import monotonic
-from vthreads._sync.waits import move_on_after, wait_until
+from vthreads._sync.waits import move_on_after, raise_if_interrupted
 
 GRACE = 2.0
 _REPEAT_AFTER = 0.2
 _WATCH_INTERVAL = 0.05
-
-
-def raise_if_interrupted() -> None:
-    """Call this before sending a statement, which might be done before it could be cancelled."""
-    task = current_task()
-    if task.interruption is not None or task.scopes:
-        wait_until(0.0, "PostgreSQL")
 
 
 def start_helper(fn: Callable[[], None]) -> Task:

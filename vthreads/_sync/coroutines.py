@@ -34,6 +34,7 @@ class CoroutineShield(Shield):
     __slots__ = ("owner",)
 
     def __init__(self, owner: "asyncio.Task[object]") -> None:
+        super().__init__()
         self.owner = owner
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+import sys
 from collections.abc import Callable
 from threading import TIMEOUT_MAX
 from typing import Self, TypeVar
@@ -35,6 +36,13 @@ def wait_until(deadline: float, on: object, since: float | None = None) -> None:
     if since is not None:
         waiter.since = since
     waiter.wait(deadline)
+
+
+def raise_if_interrupted() -> None:
+    """Raise what a wait would raise at once."""
+    task = current_host().task
+    if task.interruption is not None or task.scopes:
+        wait_until(0.0, SLEEP)
 
 
 def sleep(seconds: float, /) -> None:
@@ -120,7 +128,7 @@ def poll_until(attempt: Callable[[], T], on: object, deadline: float | None = No
 class Deadline:
     """What `timeout` and `move_on_after` have in common. Entering one gives the object itself."""
 
-    __slots__ = ("_alarm", "_expired", "_force", "_seconds")
+    __slots__ = ("_alarm", "_expired", "_force", "_seconds", "_vacancy")
 
     def __init__(self, seconds: float | None, force: bool = False) -> None:
         deadline_after(seconds)
@@ -128,6 +136,7 @@ class Deadline:
         self._force = bool(force)
         self._alarm: Alarm | None = None
         self._expired: bool | None = False  # It is None while the block runs.
+        self._vacancy = [True]  # Taking this is one step, so only one thread gets in.
 
     @property
     def expired(self) -> bool:
@@ -142,14 +151,18 @@ class Deadline:
 
     @atomic
     def __enter__(self) -> Self:
-        if self._expired is None:
-            raise RuntimeError(f"this {type(self).__name__}() is in use; make one for each block")
+        try:
+            self._vacancy.pop()
+        except IndexError:
+            message = f"this {type(self).__name__}() is in use; make one for each block"
+            raise RuntimeError(message) from None
         deadline = deadline_after(self._seconds)
         coroutine = current_coroutine()
         if deadline is None or coroutine is None:
             self._alarm = Alarm(deadline, self._force).__enter__()
         else:
             self._alarm = CoroutineAlarm(deadline, self._force, coroutine).__enter__()
+        self._alarm.note_entry_from(sys._getframe(2))  # Frame 1 is the section's wrapper.
         self._expired = None
         return self
 
@@ -159,6 +172,7 @@ class Deadline:
         assert alarm is not None
         alarm.__exit__()
         self._expired = alarm.remaining() == 0
+        self._vacancy.append(True)
         return alarm.caused(error) or (error is None and alarm.outlasted and not alarm.delivered)
 
 
@@ -209,5 +223,5 @@ class no_preemption(NoPreemption, contextlib.ContextDecorator):  # noqa: N801
     __module__ = "vthreads"
 
     def _recreate_cm(self) -> "no_preemption":
-        """Each call of a decorated function has a block of its own."""
+        """Each call has a block of its own, since leaving one that many threads share is slower."""
         return no_preemption()

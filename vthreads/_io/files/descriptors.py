@@ -13,6 +13,7 @@ from __future__ import annotations
 import errno
 import select
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from io import BytesIO
 from stat import S_ISBLK, S_ISCHR, S_ISFIFO, S_ISREG, S_ISSOCK
 from typing import TYPE_CHECKING, TypeVar
@@ -190,7 +191,8 @@ def is_at_end(fd: int) -> bool:
 def _read_rest(fd: int, buffers: Sequence[ReadableBuffer], count: int, offset: int) -> int:
     rest = _after(buffers, count)
     try:
-        return count + on_disk(fd, _read_plainly, fd, rest, offset)
+        with Shield() if count else nullcontext():  # What has been read must not be lost.
+            return count + on_disk(fd, _read_plainly, fd, rest, offset)
     finally:
         for view in rest:  # The caller may want to resize its buffer at once.
             view.release()
@@ -208,12 +210,17 @@ def read(fd: int, size: int, offset: int = -1) -> bytes:
     return store.getvalue()
 
 
+def is_storage(fd: int) -> bool:
+    """Whether a write to `fd` never waits for a reader."""
+    mode = os.fstat(fd).st_mode
+    return S_ISREG(mode) or S_ISBLK(mode) or (S_ISCHR(mode) and not os.isatty(fd))
+
+
 def write(
     fd: int, buffers: Sequence[ReadableBuffer], size: int, plainly: Callable[..., T], *args: object
 ) -> T | int:
     """Write `buffers`, which `plainly(*args)` does too if no reader has to be waited for."""
-    mode = os.fstat(fd).st_mode
-    if S_ISREG(mode) or S_ISBLK(mode) or (S_ISCHR(mode) and not os.isatty(fd)):
+    if is_storage(fd):
         return paced(fd, size, plainly, *args)
     if not os.get_blocking(fd):
         return plainly(*args)

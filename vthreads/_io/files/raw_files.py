@@ -6,18 +6,21 @@ with which reading a small file whole takes one system call and not four, and th
 
 from __future__ import annotations
 
+import gc
 import sys
 import warnings
 import weakref
 from collections.abc import Callable
-from io import BufferedReader, FileIO
+from io import BufferedRandom, BufferedReader, BufferedWriter, FileIO
 from stat import S_IFIFO, S_IFREG, S_ISREG
 from typing import TYPE_CHECKING, Any, cast
 
 from vthreads._core import (
+    Shield,
     atomic,
     blocking,
     blocking_unbounded,
+    checkpoint,
     current_host,
     current_task,
     postpone,
@@ -220,6 +223,9 @@ def _write_cooperatively(self: _File, data: ReadableBuffer) -> int | None:
     size = len(data) if type(data) is bytes else size_of([data], writable=False)
     if not size:
         return _write(self, data)
+    if (size >= HUGE or transfers.owed) and _empties_buffer(self, data, size):
+        with Shield():
+            return descriptors.paced(_fileno(self), size, _write, self, data)
     if self._vthreads_size >= 0:
         return descriptors.paced(_fileno(self), size, _write, self, data)
     try:
@@ -235,6 +241,30 @@ def _write_cooperatively(self: _File, data: ReadableBuffer) -> int | None:
         if isinstance(error, BlockingIOError):  # A socket's timeout has run out.
             return None
         raise
+
+
+def _empties_buffer(self: _File, data: ReadableBuffer, size: int) -> bool:
+    """Whether an interrupt could lose what a buffered or text stream has accepted for a disk.
+
+    Such a stream passes a view that no object owns. One that is larger than its buffer can only
+    hold the data of the present call.
+    """
+    task = current_task()
+    if task.interruption is None and not task.scopes:
+        return False
+    if type(data) is not memoryview or data.obj is not None:
+        return False
+    if not descriptors.is_storage(_fileno(self)):
+        return False
+    try:
+        checkpoint(task)
+    except Interrupted as interrupt:
+        streams = gc.get_referrers(self) if size >= HUGE else []
+        writers = [each for each in streams if isinstance(each, BufferedWriter | BufferedRandom)]
+        if writers and all(each.__sizeof__() < size for each in writers):
+            raise
+        postpone(interrupt)
+    return True
 
 
 # A small cached file that is opened, read whole and closed never waits, so its reader needs no
