@@ -10,8 +10,9 @@ import sys
 import pytest
 import requests
 
+import vthreads
 from tests.services import Process, free_port, listening
-from tests.support import PATIENCE, ROOT, environment
+from tests.support import PATIENCE, ROOT, environment, results
 
 pytestmark = pytest.mark.slow
 
@@ -67,4 +68,17 @@ def test_a_stuck_query_meets_the_deadline_and_the_service_recovers(serve, packag
         with package("psycopg").connect(url) as rival:
             rival.execute("LOCK TABLE example_products")
             assert server.get("/products/1").status_code == 504
+        assert server.get("/products/1").json() == PAGE
+
+
+def test_requests_that_run_out_of_time_in_the_queue_cost_no_connection(
+    serve, package, postgres_port
+):
+    url = f"postgresql://postgres@127.0.0.1:{postgres_port}/postgres"
+    with serve(url) as server:
+        assert server.get("/products/99").status_code == 404
+        with package("psycopg").connect(url) as rival:
+            rival.execute("LOCK TABLE example_products")
+            crowd = [vthreads.spawn(server.get, "/products/1") for _ in range(40)]
+            assert {response.status_code for response in results(crowd)} == {504}
         assert server.get("/products/1").json() == PAGE

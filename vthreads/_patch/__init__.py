@@ -7,6 +7,7 @@ from vthreads import _config
 from vthreads._core import allow_while_holding_locks, atomic
 from vthreads._cpython import patching
 from vthreads._gates import foreign_functions, gating
+from vthreads._libraries import pools
 from vthreads._os import unpatched
 from vthreads._patch import files as files_area
 from vthreads._patch import (
@@ -17,6 +18,7 @@ from vthreads._patch import (
     network,
     primitives,
     queues,
+    rivals,
     simple_queue,
     waiting,
 )
@@ -81,6 +83,7 @@ def _install(choices: dict[str, Any]) -> None:
     _config.setting("inspect")
     _config.setting("native")
     _config.setting("max_shadows")
+    rivals.refuse_if_patched()
     process.install()
     primitives.install()
     locks.install()
@@ -92,6 +95,9 @@ def _install(choices: dict[str, Any]) -> None:
     network.install()
     files_area.install(choices["files"])
     known_calls.install(choices["files"])
+    for name, adapt in pools.ADAPTERS.items():
+        imports.when_imported(name, adapt)
+    rivals.install()
     imports.install()
     gating.install()
     foreign_functions.install()
