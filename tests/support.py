@@ -68,3 +68,20 @@ def results(threads):
 def os_thread():
     """Which OS thread this is."""
     return threading.get_native_id()
+
+
+class Cycle:
+    """Garbage that only a collection can free, with a finalizer."""
+
+    def __init__(self, finalize):
+        self.me, self.finalize = self, finalize
+
+    def __del__(self):
+        self.finalize()
+
+
+def litter_until(condition, finalize):
+    limit = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < limit, "no collection came"
+        Cycle(finalize)

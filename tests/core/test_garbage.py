@@ -1,6 +1,7 @@
-"""Garbage is collected off the carriers, so finalizers and callbacks may block."""
+"""Garbage is collected by the thread that sets the collection off, and finalizers may wait."""
 
 import gc
+import subprocess
 import sys
 import threading
 import time
@@ -9,39 +10,311 @@ import weakref
 import pytest
 
 import vthreads
-from tests.support import PATIENCE, os_thread, program, results, until_parked
+from tests.support import (
+    PATIENCE,
+    ROOT,
+    Cycle,
+    environment,
+    litter_until,
+    program,
+    results,
+    until_parked,
+)
 from vthreads._config import FREE_THREADED
-from vthreads._threads.garbage import collect_alone
+from vthreads._core import Pinned, atomic
+from vthreads._cpython import sections
+
+with_gil = pytest.mark.skipif(FREE_THREADED, reason="that collector works differently")
 
 
-class Cycle:
-    def __init__(self, finalize):
-        self.me, self.finalize = self, finalize
+def test_a_finalizer_has_the_ident_locals_and_locks_of_the_thread_that_allocates():
+    @program
+    def _():
+        import threading
 
-    def __del__(self):
-        self.finalize()
+        import vthreads
+
+        vthreads.patch_all()
+        local, lock, seen = threading.local(), threading.RLock(), []
+
+        def holds_lock():
+            with lock:
+                try:
+                    yield
+                finally:
+                    seen.append((threading.get_ident(), local.name))
+
+        def work():
+            local.name = "worker"
+            abandoned = [holds_lock()]
+            next(abandoned[0])
+            abandoned.append(abandoned)
+            del abandoned
+            while not seen:
+                cycle = []
+                cycle.append(cycle)
+
+        thread = vthreads.spawn(work)
+        thread.join()
+        assert seen == [(thread.ident, "worker")], seen
+        assert lock.acquire(blocking=False)
 
 
-def test_automatic_collection_happens_and_never_on_a_carrier(start):
-    collectors = set()
+@with_gil
+def test_the_main_threads_garbage_is_finalized_there_while_the_runtime_is_busy():
+    @program
+    def _():
+        import sqlite3
 
+        import vthreads
+
+        vthreads.patch_all()
+        vthreads.Thread.of_virtual().daemon(True).start(list, map(vthreads.sleep, [1e-4] * 10**6))
+        database = sqlite3.connect(":memory:")
+        database.execute("create table saved (row)")
+
+        class Row:
+            def __init__(self):
+                self.cycle = self
+
+            def __del__(self):
+                database.execute("insert into saved values (1)")
+
+        for _ in range(100):
+            Row()
+            [[] for _ in range(5000)]
+        assert database.execute("select count(*) from saved").fetchone() == (100,)
+
+
+def test_a_platform_threads_garbage_is_collected_while_virtual_threads_only_sleep():
+    @program
+    def _():
+        import vthreads
+        from tests.support import litter_until
+
+        vthreads.Thread.of_virtual().daemon(True).start(list, map(vthreads.sleep, [1e-3] * 10**6))
+        freed = []
+        litterer = vthreads.Thread.of_platform().start(
+            litter_until, lambda: freed, lambda: freed.append(True)
+        )
+        litterer.result()
+
+
+def test_no_finalizer_runs_inside_a_section_and_none_is_lost_there(start):
+    places = []
+
+    @atomic
+    def allocate():
+        for _ in range(3000):
+            Cycle(lambda: places.append(sections.is_atomic_at(None)))
+
+    def work():
+        allocate()
+        litter_until(lambda: len(places) >= 3000, int)
+
+    start(work).result(PATIENCE)
+    assert places == [False] * 3000
+
+
+@with_gil
+def test_no_finalizer_runs_where_its_thread_could_not_wait_for_a_sibling(alone):
+    finalized = []
+
+    def work():
+        with Pinned():
+            for _ in range(3000):
+                Cycle(lambda: finalized.append(threading.get_ident()))
+            return threading.get_ident() in finalized
+
+    assert not alone(work).result(PATIENCE)
+
+
+@with_gil
+def test_collections_that_are_put_off_leave_the_older_generations_their_turns():
+    @program
+    def _():
+        import gc
+
+        import vthreads
+        from vthreads._core import atomic
+
+        @atomic
+        def allocate():
+            before = gc.get_count()[1:]
+            kept = [[] for _ in range(100_000)]
+            assert kept and gc.get_count()[1:] == before
+
+        vthreads.run(allocate)
+
+
+@with_gil
+def test_a_loop_that_enters_the_runtime_after_each_allocation_still_collects(start):
     def litter():
-        while not collectors:
-            Cycle(lambda: collectors.add(os_thread()))
-        return os_thread()
+        for _ in range(20_000):
+            cycle = []
+            cycle += (cycle,)
+            vthreads.yield_now()
 
-    assert not set(results([start(litter) for _ in range(4)])) & collectors
-
-
-def test_the_collectors_thread_is_never_listed(start):
-    seen = []
-
-    def litter():
-        while not seen:
-            Cycle(lambda: seen.append(threading.current_thread()))
-
+    before = sum(each["collected"] for each in gc.get_stats())
     start(litter).result(PATIENCE)
-    assert {seen[0]} & set(threading.enumerate()) <= {threading.main_thread()}
+    assert sum(each["collected"] for each in gc.get_stats()) - before > 10_000
+
+
+def test_callbacks_are_the_users_alone_and_may_wait(alone):
+    phases = []
+
+    def callback(phase, info):
+        time.sleep(0.001)
+        phases.append((phase, threading.get_ident()))
+
+    def collect():
+        before = gc.callbacks[:]
+        gc.callbacks[:] = [callback]
+        try:
+            gc.collect()
+        finally:
+            gc.callbacks[:] = before
+        return before
+
+    thread = alone(collect)
+    assert not [each for each in thread.result(PATIENCE) if "vthreads" in repr(each)]
+    assert phases[:2] == [("start", thread.ident), ("stop", thread.ident)]
+
+
+def test_an_interrupt_is_not_swallowed_by_a_finalizer(alone, no_collection):
+    steps = []
+
+    def work():
+        Cycle(lambda: (time.sleep(0.001), steps.append("finalized")))
+        threading.current_thread().interrupt()
+        gc.collect()
+        with pytest.raises(vthreads.Interrupted):
+            time.sleep(PATIENCE)
+
+    alone(work).result(PATIENCE)
+    assert steps == ["finalized"]
+
+
+def test_collect_waits_for_another_threads_collection(alone, no_collection):
+    inside, go = threading.Event(), threading.Event()
+    first = alone(lambda: (Cycle(lambda: (inside.set(), go.wait(PATIENCE))) and None, gc.collect()))
+    assert inside.wait(PATIENCE)
+    garbage = weakref.ref(Cycle(int))
+    second = alone(lambda: (gc.collect(), garbage())[1])
+    until_parked(second)
+    go.set()
+    assert second.result(PATIENCE) is None
+    first.join()
+
+
+# A finalizer resurrects an object and waits. Another thread frees it from deep in its own C stack.
+_RESURRECTING = """
+import gc, sys, greenlet, vthreads
+vthreads.configure(parallelism=1)
+pool, done = [], []
+
+def wait():
+    if sys.argv[1] == "own greenlet":
+        greenlet.greenlet(vthreads.sleep).switch(1e-5)
+    else:
+        vthreads.sleep(1e-5)
+
+class Connection:
+    def __init__(self, buffer):
+        self.cycle = self
+        self.buffer = buffer
+    def __del__(self):
+        pool.append(vars(self).pop("buffer"))
+        wait()
+
+def drop(levels):
+    return list(map(drop, [levels - 1])) if levels else pool.clear()
+
+def litter():
+    for _ in range(100):
+        Connection([[]])
+        Connection([[]])
+        gc.collect(0)
+    done.append(True)
+
+def drop_all():
+    while not done:
+        drop(10)
+        vthreads.sleep(1e-5)
+
+for thread in [vthreads.spawn(litter), vthreads.spawn(drop_all)]:
+    thread.result()
+pool.clear()
+gc.collect()
+"""
+
+
+@pytest.mark.parametrize("how", ["directly", "own greenlet"])
+def test_what_a_parked_finalizer_has_resurrected_can_be_freed(how):
+    assert program(_RESURRECTING, how, PYTHONMALLOC="debug").stderr == ""
+
+
+@with_gil
+def test_a_wait_that_cannot_be_made_safe_keeps_its_carrier_and_says_so():
+    fail = (
+        "from vthreads._cpython import raw_memory\nraw_memory.word_at = lambda address: open('/')\n"
+    )
+    done = program(fail + _RESURRECTING, "directly", PYTHONMALLOC="debug")
+    assert "vthreads cannot make that safe" in done.stderr
+
+
+def test_finalizers_that_log_sleep_lock_and_resurrect_leave_the_heap_sound():
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.soak", "--seconds", "1", "--only", "finalizers"],
+        cwd=ROOT,
+        env=environment(PYTHONMALLOC="debug"),
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@with_gil
+def test_a_child_can_collect_though_another_thread_was_collecting_at_the_fork():
+    @program
+    def _():
+        import gc
+        import os
+        import threading
+        import warnings
+        import weakref
+
+        import vthreads
+        from tests.support import Cycle
+
+        warnings.simplefilter("ignore")
+        vthreads.patch_all()
+        inside = threading.Event()
+
+        def collect_slowly():
+            Cycle(lambda: (inside.set(), vthreads.sleep(0.05)))
+            gc.collect()
+
+        vthreads.spawn(collect_slowly)
+        inside.wait()
+        if not (child := os.fork()):
+            garbage = weakref.ref(Cycle(int))
+            gc.collect()
+            os._exit(garbage() is not None)
+        assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_long_collection_is_not_reported_as_a_pin():
+    @program
+    def _():
+        import gc
+
+        import vthreads
+
+        gc.disable()
+        heap = [[] for _ in range(6_000_000)]
+        vthreads.run(lambda: [vthreads.sleep(0.02), gc.collect(), vthreads.sleep(0.02)])
+        assert heap and vthreads.stats().stalls == 0
 
 
 def test_garbage_does_not_outrun_the_collector():
@@ -64,61 +337,6 @@ def test_garbage_does_not_outrun_the_collector():
             return most
 
         assert vthreads.run(litter) < 1_000_000
-
-
-def test_a_thread_pauses_for_the_collector_in_the_middle_of_its_time_slice():
-    @program
-    def _():
-        import time
-
-        import vthreads
-        from tests.support import PATIENCE
-        from vthreads._core import collector
-
-        vthreads.configure(time_slice=60)
-        pause, pauses = collector.let_catch_up, []
-        collector.let_catch_up = lambda carrier: (pauses.append(carrier.task), pause(carrier))
-
-        def litter():
-            me, limit = vthreads._core.current_task(), time.monotonic() + PATIENCE
-            while me not in pauses:
-                assert time.monotonic() < limit
-                cycle = []
-                cycle.append(cycle)
-
-        vthreads.run(litter)
-        assert vthreads.stats().preemptions == 0
-
-
-@pytest.mark.skipif(FREE_THREADED, reason="without the GIL a collection stops carriers by itself")
-def test_carriers_pause_early_in_a_collection_and_later_only_if_they_outrun_it():
-    @program
-    def _():
-        import math
-        from types import SimpleNamespace
-
-        from vthreads._core import collector
-
-        state = SimpleNamespace(now=0.0, young=0)
-        collector.time = SimpleNamespace(process_time=lambda: state.now)  # It is never idle.
-        collector.gc = SimpleNamespace(get_count=lambda: (state.young, 0, 0), isenabled=lambda: 1)
-        collector._thresholds = (1000, 10, 10)
-
-        def look(milliseconds, young):
-            """Return whether carriers pause, and whether the monitor will look again soon."""
-            state.now, state.young = milliseconds / 1000, young
-            soon = collector.tick(state.now) < math.inf
-            return collector.behind, soon
-
-        assert look(0, young=900) == (False, False)
-        assert look(10, young=1100) == (True, True)
-        collector.began, collector._taken = state.now, 1100
-        assert look(15, young=0) == (True, True)
-        assert look(100, young=800) == (False, True)
-        assert look(110, young=1000) == (True, True)
-        collector.began = None
-        assert look(120, young=0) == (False, True)
-        assert look(200, young=0) == (False, False)
 
 
 def test_a_finalizer_can_wait_for_a_parked_siblings_lock(alone):
@@ -157,14 +375,6 @@ def test_gc_shows_and_obeys_the_users_settings(start):
             gc.enable()
 
     assert start(change).result(PATIENCE) == ((1234, 5), 20_000)
-
-
-def test_a_collection_that_was_due_does_not_start_after_gc_disable(no_collection):
-    garbage = weakref.ref(Cycle(int))
-    collect_alone(2)  # as the collector's thread does, once it has decided
-    assert garbage() is not None
-    gc.collect()
-    assert garbage() is None
 
 
 def test_an_ended_thread_lets_go_of_everything_without_a_collection(start, no_collection):
@@ -350,36 +560,7 @@ def test_a_parked_function_survives_a_reload_with_the_gil_on():
     assert program(script, PYTHON_GIL=1).stdout == "True\n"
 
 
-@pytest.mark.parametrize("fault", ["never begins", "always fails"])
-def test_threads_go_on_when_a_collection_cannot_be_made(fault):
-    def script():
-        import sys
-        import time
-
-        import vthreads
-        from vthreads._core.monitor import collector
-        from vthreads._threads import garbage
-
-        def fail(generation):
-            raise MemoryError
-
-        garbage.collect_alone = fail
-        if sys.argv[1] == "never begins":
-            collector.start = lambda collect: None
-
-        def litter():
-            kept = [[] for _ in range(300_000)]
-            for _ in range(50):
-                time.sleep(0.001)
-            return len(kept)
-
-        vthreads.patch_all()
-        print(vthreads.spawn(litter).result(20))
-
-    assert program(script, fault).stdout == "300000\n"
-
-
-def test_the_runtimes_own_threads_have_begun_before_the_first_start_returns():
+def test_the_monitor_has_begun_before_the_first_start_returns():
     def script():
         import sys
 
@@ -392,4 +573,4 @@ def test_the_runtimes_own_threads_have_begun_before_the_first_start_returns():
         vthreads.spawn(int)
         print(len(begun))
 
-    assert program(script).stdout == "2\n"
+    assert program(script).stdout == "1\n"

@@ -28,15 +28,7 @@ FAILURES = [
         _EVERY,
         "the traceback of a patched call refers to its arguments, as any Python function's does",
     ),
-    (
-        "test_queue.CSimpleQueueTest.test_reentrancy",
-        _EVERY,
-        "it needs the finalizers of cycles to run on its own thread, and the collector has another",
-    ),
 ]
-
-# These race with the collector's thread and often win, so a pass says nothing.
-MAY_PASS = {"test_queue.CSimpleQueueTest.test_reentrancy"}
 
 
 def expected_failures():

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass, field
 
-from tests.cpython.expected import MAY_PASS
-
 
 @dataclass
 class Verdict:
@@ -20,7 +18,7 @@ def judge(virtual, platform, expected):
         if outcome == "passed":
             verdict.passed += 1
             verdict.counted += 1
-            if name in expected and name not in MAY_PASS:
+            if name in expected:
                 verdict.problems[f"{name} passed, but is listed as a failure"] = expected[name]
             continue
         on_platform = platform[name].outcome

@@ -15,9 +15,7 @@ from vthreads._core.current import hosts
 from vthreads._core.monitor.monitor import Monitor
 from vthreads._core.monitor.standby import standby
 from vthreads._cpython import signals
-from vthreads._os import unpatched
 from vthreads._sync import waits
-from vthreads._threads import garbage
 
 SCENARIOS = {}
 _watch = Monitor.run
@@ -64,8 +62,7 @@ def take_over_process():
     vthreads.patch_all(files=False)
     fake_os.install()
     gc.callbacks.clear()
-    garbage._CALLBACKS.clear()
-    collector.start = notices.once = lambda *args: None
+    collector.install = notices.once = lambda *args: None
 
 
 class Actor:
@@ -169,11 +166,6 @@ class Stage:
     def compute(self, seconds):
         """On a virtual thread: run Python code, at the end of which it may be preempted."""
         current_host().tripwire.compute(seconds)
-
-    def garbage(self, *finalizers):
-        """The next collection calls these. A real one would meet the garbage of earlier runs."""
-        pending = list(finalizers)
-        unpatched.gc.collect = lambda generation: len([pending.pop()() for _ in pending[:]])
 
     def until(self, condition):
         self._run.block(condition)

@@ -23,6 +23,7 @@ if options.libraries and (why_off := gating.status().why_off):
     parser.error(f"--libraries needs the gates, which are off because {why_off}")
 # Importing a module registers its workloads.
 importlib.import_module(f"tests.soak.{'libraries' if options.libraries else 'workloads'}")
+importlib.import_module("tests.soak.finalizers")
 if not set(options.only or ()) <= set(WORKLOADS):
     parser.error(f"--only takes these workloads: {', '.join(WORKLOADS)}")
 for name in ("seconds", "parallelism", "patience"):

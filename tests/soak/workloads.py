@@ -3,7 +3,6 @@
 import _thread
 import contextlib
 import ctypes
-import gc
 import hashlib
 import itertools
 import queue
@@ -266,33 +265,6 @@ def compensation(rng):
         return local.calls
 
     expect(results([start(rng, call) for _ in range(4)]), [3] * 4, "calls counted in locals")
-
-
-@workload
-def finalizers(rng):
-    """Garbage in cycles, whose finalizers wait for a lock that parked threads hold."""
-    lock, finalized = threading.RLock(), []
-
-    class Cycle:
-        def __init__(self, number):
-            self.number, self.cycle = number, self
-
-        def __del__(self):
-            with lock:
-                finalized.append(self.number)
-
-    def litter(rng, first):
-        for number in range(first, first + 30):
-            Cycle(number)
-            with lock:
-                dawdle(rng)
-
-    results([start(rng, litter, first) for first in range(0, 90, 30)])
-    while len(finalized) < 90:
-        time.sleep(0.05)  # which leaves the automatic collector a chance
-        if len(finalized) < 90:
-            gc.collect()
-    expect_once_each(finalized, range(90))
 
 
 @workload

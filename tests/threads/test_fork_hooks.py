@@ -22,7 +22,6 @@ os.register_at_fork(before=pause, after_in_child=fork_or_hook)
 {before_patching}
 
 import vthreads
-from vthreads._core import collector
 from vthreads._os import unpatched
 
 # In the pause, the monitor finds that the forking thread has overrun its slice.
@@ -74,14 +73,6 @@ def status_of_the_child(in_hook="", before_patching="", before_forking=""):
 def test_a_preemption_that_was_due_at_the_fork_makes_no_switch_in_the_child():
     watch = "import greenlet; greenlet.settrace(lambda *_: os.getpid() == parent or os._exit(9))"
     assert status_of_the_child(before_forking=watch) == 0
-
-
-def test_a_child_does_not_pause_for_the_parents_collector():
-    stay_behind = (
-        "collector.tick = lambda now: 0.002; collector.behind = True; "
-        "collector.let_catch_up = lambda carrier: os.getpid() == parent or os._exit(8)"
-    )
-    assert status_of_the_child(before_forking=stay_behind) == 0
 
 
 @pytest.mark.parametrize("setup", ["", "gc.freeze()"])

@@ -34,7 +34,7 @@ from vthreads._core.descriptors import (
     wait_fd,
     wait_fds,
 )
-from vthreads._core.monitor import collector, pins
+from vthreads._core.monitor import collector, pacing, pins
 from vthreads._core.monitor.preemption import allow_while_holding_locks
 from vthreads._core.parking_lot import ParkingLot, join
 from vthreads._core.runtime import next_ident, number_of, runtime
@@ -112,6 +112,7 @@ __all__ = [
     "hold_parked_references",
     "lifecycle",
     "notices",
+    "pacing",
     "runtime",
     # Looking inside.
     "BlockingCall",

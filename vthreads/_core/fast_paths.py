@@ -13,7 +13,7 @@ from vthreads._core.scheduler.reactor import Reactor
 from vthreads._core.scheduler.run_queues import RunQueues
 from vthreads._core.task import DONE, GONE, QUEUED, STARTED, Host, Task
 from vthreads._core.waiter import Waiter
-from vthreads._cpython import dead_locals, frames, fronts, thread_state
+from vthreads._cpython import dead_locals, fronts, gc_state, thread_state
 from vthreads._cpython.sections import call_out
 
 
@@ -41,9 +41,9 @@ def start(compiled: ModuleType, objects: dict[str, object]) -> None:
         "STARTED": STARTED,
         "blank_task": Task(None, None, (), None, False, 0),
         "calls_on_mount": carrier._calls_on_mount,
+        "collecting": memoryview(gc_state.in_progress),
         "declined": fronts.DECLINED,
         "discard_waiter": ParkingLot.discard,
-        "holds": frames.holds,
         "hosts": hosts,
         "ident_batches": runtime.idents._batches,
         "ident_count": runtime.idents._count,

@@ -43,6 +43,8 @@ class Hooks(Generic[P]):
 
 # The first virtual thread of this process is about to start.
 first_thread: Hooks[[]] = Hooks()
+# This runs on the monitor's thread, which lasts as long as the process.
+monitor_start: Hooks[[]] = Hooks()
 # These two run on the carrier itself, inside an atomic section.
 carrier_start: Hooks[[]] = Hooks()
 carrier_end: Hooks[[]] = Hooks(tears_down=True)

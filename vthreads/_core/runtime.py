@@ -87,7 +87,7 @@ class Runtime:
             pool.heed_memory_limit()
 
     def hide_from_collector(self) -> None:
-        """Call this before a collection."""
+        """Call this before a collection that goes beyond the youngest generation."""
         if self.thread_count() > hiding.MULTITUDE:
             hiding.hide_young_waits()
 

@@ -240,18 +240,6 @@ def muted(run: Callable[[], object]) -> Callable[[], object]:
 being_muted: set[int] = set()  # An audit hook that runs on one of these finds no frame of ours.
 
 
-def call_unmuted(function: Callable[[int], T], argument: int) -> T:
-    """Let hooks see a call in which a muted thread runs users' code, unless cProfile is on."""
-    state = _ints()
-    before = state[TRACING]
-    try:
-        if sys.version_info < (3, 12) or not sys.monitoring.get_tool(sys.monitoring.PROFILER_ID):
-            state[TRACING] = 0
-        return function(argument)
-    finally:
-        state[TRACING] = before
-
-
 def before_fork() -> None:
     _cached.clear()
 

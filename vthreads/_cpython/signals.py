@@ -126,6 +126,12 @@ def raise_after_section(error: BaseException) -> None:
     _deferred.add(partial(_raise, error))
 
 
+def ask_main_thread(call: Callable[[FrameType | None], object]) -> None:
+    """From any thread: have the main one make a call when it next runs code outside a section."""
+    if call not in _deferred.calls.copy():
+        _deferred.add(call)
+
+
 def run_deferred() -> None:
     """Before the main thread blocks. CPython runs no pending call while another is in progress."""
     if _deferred.calls:
@@ -170,7 +176,7 @@ def install() -> None:
     if is_main_thread():
         _guard_existing_handlers()
     else:  # Only the main thread can set a handler.
-        _deferred.add(_guard_existing_handlers)
+        ask_main_thread(_guard_existing_handlers)
 
 
 def after_fork() -> None:

@@ -2,7 +2,7 @@
 
 import vthreads
 from tests.races.stage import scenario
-from vthreads._os import unpatched
+from vthreads._core.monitor.standby import standby
 
 CARRIER = ("_core.scheduler.carrier", "_core.platform_host", "_core.task", "_core.waiter")
 POOL = ("_core.scheduler.carrier", "_core.scheduler.run_queues", "_core.scheduler.pool")
@@ -190,12 +190,8 @@ def a_new_thread_gets_past_a_pinned_carrier(stage):
 
 @scenario("_core.monitor.monitor", "_core.monitor.standby", "_core.scheduler.carrier")
 def the_monitor_wakes_with_a_carrier(stage):
-    """Or else nothing would preempt, and garbage would be collected on the carrier."""
+    """Or else nothing would preempt."""
     stage.carriers(1, monitor=True)
     stage.pass_time(0.007)  # the carrier is dozing, and the monitor is about to
     stage.race()
-    assert stage.virtual(interpreters_threshold).result() == 0
-
-
-def interpreters_threshold():
-    return unpatched.gc.get_threshold()[0]
+    assert not stage.virtual(lambda: standby.asleep).result()

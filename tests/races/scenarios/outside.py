@@ -165,7 +165,7 @@ def an_asynchronous_exception_stops_a_computation_once(stage):
     assert thread.result() is None
 
 
-@scenario("_core.monitor.collector", "_core.monitor.standby")
+@scenario("_core.monitor.pacing", "_core.monitor.standby")
 def a_threshold_survives_the_monitor_waking(stage):
     stage.carriers(1, monitor=True)
     stage.pass_time(0.1)
@@ -177,26 +177,3 @@ def a_threshold_survives_the_monitor_waking(stage):
     assert gc.get_threshold()[0] == 1234
     stage.pass_time(0.1)
     assert gc.get_threshold()[0] == 1234
-
-
-@scenario("_threads.garbage", "_sync.lock", quick=0)
-def a_finalizer_waits_for_a_parked_thread(stage):
-    stage.carriers(1)
-    lock, finalized = threading.Lock(), []
-
-    def finalize():
-        with lock:
-            finalized.append(True)
-
-    def hold():
-        with lock:
-            vthreads.park()
-
-    holder = stage.virtual(hold)
-    stage.garbage(finalize)
-    stage.race()
-    collectors = [stage.virtual(gc.collect) for _ in range(2)]
-    stage.point()
-    vthreads.unpark(holder)
-    assert sorted(collector.result() for collector in collectors) == [0, 1]
-    assert finalized == [True]

@@ -1,1 +1,1 @@
-"""What watches the carriers from outside: preemption, pins and garbage collection."""
+"""What watches the carriers from outside: preemption and pins; and garbage collection."""

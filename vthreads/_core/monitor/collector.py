@@ -1,210 +1,249 @@
-"""Keeps garbage collection off the carriers.
+"""Garbage collection runs where CPython runs it: on the thread whose allocation set it off.
 
-A switch in the middle of a collection can crash, and not switching deadlocks as soon as a
-finalizer needs a lock that a parked thread holds. So while any carrier is awake the interpreter's
-first threshold is 0, which turns automatic collection off, and a platform thread collects when
-the monitor finds that the user's thresholds ask for it.
+So a finalizer has that thread's ident, locals, locks and C thread-locals, and it may wait. Three
+things are arranged for that, from a `gc` callback that programs do not see.
+
+- The runtime's own code must run no finalizer. A collection that begins there is *put off*: it
+  finds nothing, and the next allocation starts another. That cannot be done without the GIL, where
+  `pacing.py` keeps collections from beginning there instead.
+- The collector's list heads leave the C stack while the thread is unmounted (see `gc_heads.py`).
+- The thread is shielded, because a finalizer would swallow an interrupt.
+
+The interpreter makes one collection at a time, and that guards this module's variables.
 """
 
-import math
+import operator
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
+from opcode import opmap
+from types import FrameType
 
-from vthreads._config import FREE_THREADED
+import greenlet
+
+from vthreads._config import FREE_THREADED, PACKAGE
 from vthreads._core import lifecycle, notices
-from vthreads._core.current import Pinned, current_task
-from vthreads._core.task import Task
-from vthreads._cpython.sections import atomic
-from vthreads._os import unpatched
-from vthreads._os.unpatched import gc, monotonic, time
+from vthreads._core.cancellation import Shield
+from vthreads._core.current import current_host, hosts
+from vthreads._core.task import SLEEP, Host, Task
+from vthreads._core.waiter import Waiter
+from vthreads._cpython import frames, gc_heads, gc_state, sections
+from vthreads._cpython.gc_state import users_callbacks
+from vthreads._cpython.patching import original
+from vthreads._cpython.sections import atomic, atomic_step
+from vthreads._os.unpatched import gc, get_ident, monotonic
 
-# Carriers pause for a collection once the young objects, with those that it is working through, are
-# this many times the first threshold. If its finalizers are waiting, they pause only at `_BACKLOG`.
-_OUTRUN, _BACKLOG = 2, 100_000
-_PAUSE, _SOON = 0.0005, 0.002
-# Under the GIL they also pause for this much of every collection. A finalizer that gave the GIL to
-# a busy carrier would wait 5 ms to get it back, and what it frees would hide that one's litter.
-_HEAD_START = 0.0 if FREE_THREADED else 0.01
-# Under the GIL the monitor looks every `_SOON` during a collection, and for this long afterwards.
-_CLOSE_WATCH = 0.0 if FREE_THREADED else 0.03
-# A collection may be waiting for a paused carrier, so a pause ends once the process has been idle.
-_BRIEF_IDLE, _LONGEST_IDLE, _LONGEST_PAUSE = 0.005, 0.1, 30.0
-# Full collections get this share of the time. CPython's own brake on them cannot be read.
-_FULL_COLLECTION_SHARE = 0.1
-# Without the GIL, while most new objects are garbage, they may grow to this fraction of the heap.
-_FRUITFUL_SHARE = 1 / 4
+# After a collection has been put off, so many more allocations try to start it.
+_RETRIES = 4
+# No other collection can begin while one is preempted, so its thread's turn may last this long.
+_LONGEST_TURN = 0.1
+# A thread that waits for another's collection gives up in the end, since one of the finalizers may
+# be waiting for it. Naps are counted, and not time, because a large collection stops every thread.
+_NAP, _MOST_NAPS = 0.001, 1000
 
-behind = False  # While this is set, carriers pause.
-_thresholds: tuple[int, ...] | None = None  # These are the user's, while ours are in force.
-_mutex = unpatched.Mutex()  # It guards `_thresholds`.
-_signal = unpatched.Signal()  # The collector's thread sleeps on this.
-_caught_up = unpatched.Signal()  # Paused carriers sleep on this.
-began: float | None = None  # The collection in progress began then.
-_due_since = math.inf  # A collection has been due, and none has succeeded, since then.
-_watch_until = -math.inf  # The close watch ends then.
-_task: Task | None = None  # This is the collector's own thread.
-_taken = 0  # So many objects were young when the latest collection began.
-_was_fruitful = False  # It freed at least half as many.
-_next_full = 0.0
-_last_busy = (0.0, 0.0)  # The monitor last saw the process work at this clock and processor time.
-# So many objects have survived since the last full collection, which left a heap of this size.
-_grown = _size = 0
-_backstop = Pinned()
+_RESUME = opmap["RESUME"]
+_getframe = original(sys._getframe)
+_callbacks: list[object] = []  # The interpreter calls these in place of `gc.callbacks`.
+_prepare: Callable[[int], object] = int
+_asking: dict[int, int] = {}  # By OS thread: the generation that `collect` is about to collect.
+_kept_out_by: int | None = None  # This OS thread is forking, or ending the process.
+_retries_left = _rounds = 0
+
+# These say who is collecting. An OS thread that has never waited has no task.
+_ident: int | None = None
+_task: Task | None = None
+_greenlet: object = None
+_shield = Shield()
 
 
-class _Pausing(Protocol):
-    answered_at: float
-
-
-def take_over() -> None:
-    global _thresholds
-    with _mutex:
-        if _thresholds is None:
-            enabled = gc.isenabled()
-            gc.disable()  # Reading the thresholds allocates, which could start a collection.
-            _thresholds = gc.get_threshold()
-            gc.set_threshold(0)
-            if enabled:
-                gc.enable()
-
-
-def hand_back() -> None:
-    global _thresholds, behind
-    with _mutex:
-        behind = False
-        if _thresholds is not None:
-            gc.set_threshold(*_thresholds)
-            _thresholds = None
-
-
-@atomic
-def get_threshold() -> tuple[int, ...]:
-    with _mutex:
-        return _thresholds or gc.get_threshold()
-
-
-def set_threshold(*thresholds: int) -> None:
-    _set_thresholds(thresholds)
-
-
-@atomic
-def _set_thresholds(thresholds: tuple[int, ...]) -> None:
-    global _thresholds
-    with _mutex:
-        if _thresholds is None or not thresholds or not isinstance(thresholds[0], int):
-            gc.set_threshold(*thresholds)
-        else:
-            gc.set_threshold(0, *thresholds[1:])
-            _thresholds = (thresholds[0], *gc.get_threshold()[1:])
-
-
-def _generation_due(now: float) -> int | None:
-    limits = _thresholds
-    if limits is None or not limits[0] or not gc.isenabled():
-        return None
-    young, middle, old = gc.get_count()
-    if young <= limits[0]:
-        return None
-    # Time alone would let garbage run away: the more of it, the longer until the next collection.
-    full = now >= _next_full or _grown + young > max(_size // 2, _BACKLOG)
-    if FREE_THREADED:  # Every collection there is a full one.
-        return 2 if full or (_was_fruitful and young > _size * _FRUITFUL_SHARE) else None
-    if old > limits[2] and full:
-        return 2
-    return 1 if middle > limits[1] else 0
-
-
-def tick(now: float) -> float:
-    """The monitor calls this at each look. Return how soon it should look again."""
-    global behind, _due_since, _last_busy, _watch_until
-    since, limits = began, _thresholds
-    if since is not None and limits is not None:
-        behind = _must_pause_during(since, now, limits[0])
-    elif limits is not None and _generation_due(now) is not None:
-        # Carriers must not wait long for a collection that cannot be made, as without memory.
-        _due_since = min(_due_since, now)
-        behind = now - _due_since < _LONGEST_IDLE and _is_urgent(0, gc.get_count()[0], limits[0])
-        _last_busy = now, time.process_time()
-        _signal.send()
-    else:
-        behind, _due_since = False, math.inf
-        return _SOON if now < _watch_until else math.inf
-    _watch_until = now + _CLOSE_WATCH
-    return _SOON
-
-
-def _must_pause_during(since: float, now: float, threshold: int) -> bool:
-    """Whether the carriers are to wait for the collection that began at `since`."""
-    global _last_busy
-    used = time.process_time()
-    if used - _last_busy[1] > (now - _last_busy[0]) / 10:
-        _last_busy = now, used
-    idle, young = now - _last_busy[0], gc.get_count()[0]
-    if idle > _LONGEST_IDLE or now - since > _LONGEST_PAUSE:
-        return False
-    if idle > _BRIEF_IDLE or _waits_for_a_thread():
-        return young > _BACKLOG
-    return _is_urgent(now - since, _taken + young, threshold)
-
-
-def _is_urgent(lasted: float, objects: int, threshold: int) -> bool:
-    return lasted < _HEAD_START or objects > _OUTRUN * threshold
-
-
-def _waits_for_a_thread() -> bool:
-    waiter = _task and _task.waiter
-    return bool(waiter and waiter.ticket)
-
-
-def let_catch_up(carrier: _Pausing) -> None:
-    """A carrier calls this when it finds `behind` set."""
-    while behind and not (_waits_for_a_thread() and gc.get_count()[0] <= _BACKLOG):
-        _caught_up.wait(_PAUSE)
-        carrier.answered_at = monotonic()  # Otherwise the pause would be taken for a pin.
-
-
-def start(collect: Callable[[int], int]) -> None:
-    """Start the collector's thread, which calls `collect(generation)` whenever one is due."""
-    notices.start_and_wait(partial(notices.keep_running, "collector", partial(_run, collect)))
-
-
-def _run(collect: Callable[[int], int]) -> None:
-    global began, behind, _due_since, _next_full, _grown, _size, _taken, _task, _was_fruitful
-    _task = current_task()
-    while True:
-        _signal.wait()
-        since = monotonic()
-        generation = _generation_due(since)
-        if generation is not None:
-            try:
-                _taken, began = gc.get_count()[0], since
-                freed = collect(generation)
-                _grown, _was_fruitful = _grown + _taken - freed, 2 * freed >= _taken
-                _due_since = math.inf
-            finally:
-                began, behind = None, False
-                _caught_up.send()
-            if generation == 2:
-                _next_full = since + (monotonic() - since) / _FULL_COLLECTION_SHARE
-                _grown, _size = 0, sys.getallocatedblocks()
-
-
-@atomic
-def on_collection(phase: str, info: object) -> None:
-    """A `gc` callback. If C code starts a collection on a carrier after all, never switch."""
+@atomic_step
+def _on_collection(phase: str, info: dict[str, int]) -> None:
     if phase == "start":
-        _backstop.__enter__()
+        _start(info["generation"], _getframe().f_back, sections.is_atomic_at(None))
+    elif users_callbacks and not gc_state.is_aside():
+        _callbacks[1:] = *users_callbacks, _after_users_callbacks
     else:
-        _backstop.__exit__()
+        _finish()
 
 
-def _after_fork() -> None:
-    global _mutex, _signal, _caught_up, began, _task
-    _task = began = None
-    _mutex, _signal, _caught_up = unpatched.Mutex(), unpatched.Signal(), unpatched.Signal()
-    hand_back()
+@atomic_step
+def _after_users_callbacks(phase: str, info: object) -> None:
+    if phase == "stop":
+        _finish()
 
 
-lifecycle.reset_in_child.add(lifecycle.Stage.RUNTIME, _after_fork)
+@atomic
+def _start(generation: int, interrupted: FrameType | None, in_section: bool) -> None:
+    global _ident, _task, _greenlet, _rounds, _retries_left
+    if _ident is not None:  # A trace hook has raised in the last one's callback.
+        _finish()
+    ident = _ident = get_ident()
+    host = hosts.get(ident)
+    if _asking.get(ident) == generation:
+        del _asking[ident]
+    elif not FREE_THREADED and (in_section or _is_unfit(host, interrupted)):
+        return gc_state.set_aside(generation)
+    _rounds = _retries_left = 0
+    if host is not None:
+        _task = host.task
+        _shield.__enter__()
+        _greenlet = greenlet.getcurrent() if host.is_carrier else None
+    if users_callbacks:
+        _callbacks[1:] = *users_callbacks, _after_users_callbacks
+    _prepare(generation)
+
+
+def _is_unfit(host: Host | None, frame: FrameType | None) -> bool:
+    """Whether a thread that was stopped in `frame`, outside any section, must run no finalizer."""
+    if frame is None:
+        return True
+    code = frame.f_code
+    if host is None:
+        return code.co_filename.startswith(PACKAGE)  # It is one of the runtime's helpers.
+    if sections.is_marked(code):
+        # From 3.12 a collection begins at the first check after the allocation. That is often the
+        # entry of a runtime function, and a loop could starve if that counted as inside it.
+        return code.co_code[frame.f_lasti] != _RESUME or _is_unfit(host, frame.f_back)
+    if host.is_carrier or (carrier := host.task.carrier) is None:
+        return False
+    # A finalizer could not wait for a sibling while `Pinned` holds their carrier.
+    return bool(carrier.idle_task.ident == _ident)  # type: ignore[attr-defined]
+
+
+@atomic
+def _finish() -> None:
+    global _ident, _task, _greenlet
+    if gc_state.is_aside():
+        gc_state.put_back()
+        gc_state.set_due(_should_retry())
+    elif _task is not None:
+        _shield.__exit__()
+    _ident = _task = _greenlet = None
+    frames.holds.clear()
+    del _callbacks[1:]
+
+
+def _should_retry() -> bool:
+    """A try costs as much as a hundred allocations, so only a few are made for each threshold.
+
+    The program's own allocations might always fall between two such rounds. So the 2nd, 4th, 8th
+    and so on are that many times as long, which at most triples the total.
+    """
+    global _rounds, _retries_left
+    if _retries_left:
+        _retries_left -= 1
+    else:
+        _rounds += 1
+        _retries_left = _RETRIES * (_rounds if _rounds.bit_count() == 1 else 1)
+    return _retries_left > 0
+
+
+def keeps_carrier(task: Task, turn: float) -> bool:
+    """Whether a task that has been mounted for `turn` seconds is to be spared a preemption."""
+    return task is _task and turn < _LONGEST_TURN
+
+
+def before_switch(task: Task, top_of_stack: int) -> Callable[[], None] | None:
+    """A carrier calls this if a collection is in progress, and the result when `task` resumes.
+
+    It raises OSError if the switch cannot be made safe.
+    """
+    if frames.HIDDEN_WHEN_PARKED:
+        frames.hold_own()
+    if FREE_THREADED or _ident not in (None, get_ident()) or _task not in (None, task):
+        return None  # Without the GIL, no other thread touches the collector's lists.
+    try:
+        move_back = partial(gc_heads.move_back, gc_heads.move_off_stack(top_of_stack))
+    except OSError as error:
+        notices.once(
+            "heads",
+            f"A finalizer has to wait, and vthreads cannot make that safe: {error}. Its carrier"
+            " waits with it. The program may have closed a descriptor that it did not open.",
+        )
+        raise
+    if _greenlet in (None, greenlet.getcurrent()):
+        return move_back
+    return partial(_call_on_switch_to, _greenlet, move_back)
+
+
+def _call_on_switch_to(awaited: object, call: Callable[[], None]) -> None:
+    """A finalizer has waited on a greenlet of its own, and the collector's stack is still away."""
+
+    @atomic
+    def on_switch(event: str, greenlets: tuple[greenlet.greenlet, greenlet.greenlet]) -> None:
+        if greenlets[1] is awaited:
+            greenlet.settrace(earlier)
+            call()
+        if earlier is not None:
+            earlier(event, greenlets)  # type: ignore[arg-type]
+
+    earlier = greenlet.settrace(on_switch)
+
+
+@atomic
+def _nap() -> bool:
+    """Give another thread's collection a moment. Return False if it is the caller's own."""
+    host = current_host()
+    if _task is host.task or (_task is None and _ident == get_ident()):
+        return False
+    with Shield():
+        Waiter(host, SLEEP).wait(monotonic() + _NAP)
+    return True
+
+
+@atomic_step
+def collect(generation: int = 2) -> int:
+    """`gc.collect`, which the interpreter skips while another collection is in progress.
+
+    That would happen far more often here, since other threads can run during our callbacks.
+    """
+    ident = get_ident()
+    for _ in range(_MOST_NAPS):
+        try:
+            _asking[ident] = operator.index(generation)
+            freed = gc.collect(generation)
+        finally:
+            was_skipped = _asking.pop(ident, None) is not None
+        if not (was_skipped and _callbacks and _nap()):
+            break
+    return freed
+
+
+@atomic
+def _keep_collections_out() -> None:
+    """A collection whose thread is left behind, by a fork or at exit, would be the last one."""
+    global _kept_out_by
+    for _ in range(_MOST_NAPS if _callbacks else 0):
+        if gc_state.keep_out():
+            _kept_out_by = get_ident()
+        if _kept_out_by == get_ident() or not _nap():
+            return
+
+
+@atomic
+def _let_collections_in() -> None:
+    global _kept_out_by
+    if _kept_out_by == get_ident():
+        _kept_out_by = None
+        gc_state.let_in()
+
+
+def install(prepare: Callable[[int], object]) -> None:
+    """`prepare(generation)` is called inside a section before each collection that is made."""
+    global _prepare
+    _prepare = prepare
+    if not _callbacks:
+        _callbacks.append(_on_collection)
+        gc_state.use_callbacks(_callbacks)
+
+
+def _uninstall() -> None:
+    _keep_collections_out()
+    gc_state.use_callbacks(users_callbacks)
+    _let_collections_in()
+
+
+lifecycle.last_before_fork.add(lifecycle.Stage.TOOLS, _keep_collections_out)
+lifecycle.first_after_fork_in_parent.add(lifecycle.Stage.RUNTIME, _let_collections_in)
+lifecycle.reset_in_child.add(lifecycle.Stage.RUNTIME, _let_collections_in)
+lifecycle.last_step.add(lifecycle.Stage.INTERPRETER, _uninstall)

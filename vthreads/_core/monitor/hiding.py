@@ -5,6 +5,7 @@ objects are untracked once they have lived to see a collection. The two that can
 cycle, the task and its `Thread`, are tracked again when the thread ends.
 """
 
+from itertools import chain
 from threading import Thread
 from types import FunctionType
 
@@ -28,7 +29,7 @@ def _is_waiter(each: object) -> bool:
 def hide_young_waits() -> None:
     if FREE_THREADED:  # That collector walks the whole heap, whatever is tracked.
         return
-    for each in gc.get_objects(0):
+    for each in chain(gc.get_objects(0), gc.get_objects(1)):
         kind = type(each)
         if kind is Waiter or kind is FileWaiter:  # Inlined, since all young objects come here.
             _hide(each)

@@ -8,14 +8,14 @@ elsewhere. What is counted and logged of that is decided in `stalls.py`, which n
 from collections.abc import Callable, Sequence
 
 from vthreads._config import gil_enabled
-from vthreads._core import notices
-from vthreads._core.monitor import collector, forcing
+from vthreads._core import lifecycle, notices
+from vthreads._core.monitor import forcing, pacing
 from vthreads._core.monitor.stalls import Interval, StallWatch, Stopwatch
 from vthreads._core.monitor.standby import standby
 from vthreads._core.scheduler.carrier import Carrier, PoolState
 from vthreads._core.scheduler.pool import Pool
 from vthreads._core.task import DOZING, HALTED
-from vthreads._cpython import sections
+from vthreads._cpython import gc_state, sections
 from vthreads._cpython.tripwire import Tripwire
 from vthreads._os.unpatched import monotonic
 
@@ -32,10 +32,8 @@ _SLICES_AMONG_PEERS, _LONGEST_BEAT = 10, 0.1
 def _due(carrier: Carrier, progress: float, now: float) -> float:
     """When to arm the tripwire for a task that has been running since `progress`."""
     time_slice = carrier.pool.settings.time_slice
-    if carrier.pool.state is PoolState.EXITING:
+    if carrier.pool.state is PoolState.EXITING or pacing.requests:
         return progress
-    if collector.behind:  # A carrier whose turns are shorter than this pauses by itself.
-        return progress + _TICK / 5
     if not time_slice and carrier.queues.unstarted:
         return progress + _TICK
     timer_is_due = any(deadline <= now for deadline, _ in carrier.timers.heap[:1])
@@ -68,6 +66,7 @@ class Monitor:
 
     def run(self) -> None:
         sections.stay_inside()
+        lifecycle.monitor_start.run()
         stopwatch = Stopwatch()
         standby.signal.wait()
         notices.keep_running("monitor", lambda: self._watch(stopwatch))
@@ -76,9 +75,12 @@ class Monitor:
         pause = 0.0
         while True:
             now = monotonic()
-            pause = min(
-                _TICK, self._look_for_stalls(stopwatch.lap(now, pause)), collector.tick(now)
-            )
+            is_collecting = bool(gc_state.in_progress)
+            interval = stopwatch.lap(now, pause)
+            if is_collecting:  # That has kept the GIL, and no call is to blame.
+                interval = interval._replace(gil_wait=0)
+            pause = min(_TICK, self._look_for_stalls(interval))
+            pacing.tick(now)
             for pool in self._pools():
                 for carrier in pool.carriers:
                     if carrier.tripwire is not None:

@@ -7,12 +7,12 @@ from types import FrameType
 from vthreads._config import PACKAGE
 from vthreads._core import lifecycle
 from vthreads._core.current import hosts
-from vthreads._core.monitor import collector, forcing
+from vthreads._core.monitor import collector, forcing, pacing
 from vthreads._core.scheduler.carrier import Carrier
 from vthreads._core.task import Task
 from vthreads._cpython.async_exceptions import Error
 from vthreads._cpython.patching import original
-from vthreads._cpython.sections import atomic
+from vthreads._cpython.sections import atomic, call_out
 from vthreads._errors import Interrupted, is_forced
 from vthreads._os import c_stack
 from vthreads._os.unpatched import get_ident, monotonic
@@ -51,9 +51,11 @@ def on_trip(carrier: Carrier, frame: FrameType) -> Error | None:
     carrier.halt_if_exiting()
     if forced is not None:
         return forced
-    if collector.behind and _can_switch_at(frame, carrier):
-        collector.let_catch_up(carrier)
-    overrun = 0 < carrier.pool.settings.time_slice <= now - carrier.mounted_at
+    if pacing.requests and _can_switch_at(frame, carrier):
+        call_out(pacing.answer)
+    turn = now - carrier.mounted_at
+    overrun = 0 < carrier.pool.settings.time_slice <= turn
+    overrun = overrun and not collector.keeps_carrier(task, turn)
     if not (overrun or _has_async_exception(task)) or not _can_switch_at(frame, carrier):
         return None
     if overrun:

@@ -1,12 +1,9 @@
-"""Whether the monitor is asleep, which also decides who collects garbage.
-
-The monitor sleeps while every carrier dozes, and the interpreter then collects as it always does.
-"""
+"""Whether the monitor is asleep, as it is while every carrier dozes."""
 
 from collections.abc import Callable
 
 from vthreads._core import lifecycle
-from vthreads._core.monitor import collector
+from vthreads._core.monitor import pacing
 from vthreads._os import unpatched
 
 
@@ -22,7 +19,7 @@ class Standby:
     def wake(self) -> None:
         """A carrier calls this before it runs anything, unless it has seen `asleep` false."""
         with self._mutex:
-            collector.take_over()
+            pacing.take_over()
             self.asleep = False
         self.signal.send()
 
@@ -32,7 +29,7 @@ class Standby:
         with self._mutex:
             self.asleep = True  # A carrier that wakes from now on is seen below, or calls `wake`.
             if all_dozing():
-                collector.hand_back()
+                pacing.hand_back()
             else:
                 self.asleep = False
             return self.asleep

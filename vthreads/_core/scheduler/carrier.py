@@ -32,7 +32,7 @@ from vthreads._core.scheduler.reactor import Reactor
 from vthreads._core.scheduler.run_queues import PREEMPTED, READY, UNSTARTED, Preempted, RunQueues
 from vthreads._core.scheduler.timers import Timers
 from vthreads._core.task import ACTIVE, DONE, DOZING, GONE, HALTED, STARTED, Host, Task, Wait
-from vthreads._cpython import frames, sections
+from vthreads._cpython import gc_heads, gc_state, sections
 from vthreads._cpython.fronts import DECLINED
 from vthreads._cpython.sections import INSIDE, atomic_step, call_out
 from vthreads._cpython.thread_state import MovableState
@@ -51,7 +51,7 @@ _PARKING, _MOST_LEEWAY = 1e-4, 1e-3  # See `Carrier._earn`.
 # This ends a brief task and mounts the next, as `_work` does. It gives that task, or `DECLINED`.
 chain_in_c: Callable[[greenlet], Task] | None = None
 
-_holds = frames.holds
+_is_collecting = gc_state.in_progress
 _calls_on_mount: dict[Task, list[Callable[[], object]]] = {}
 
 
@@ -110,6 +110,7 @@ class Carrier(Host):
         "started",
         "thread_state",
         "timers",
+        "top_of_stack",
         "tripwire",
     )
 
@@ -163,12 +164,16 @@ class Carrier(Host):
             self.timers.add(deadline, waiter)
         if current is self.hub:
             return self._block_hub()
+        on_resume = None
+        if _is_collecting:
+            try:
+                on_resume = collector.before_switch(task, self.top_of_stack)
+            except OSError:
+                return unpatched.sleep(_SHORTAGE_PAUSE)  # The caller will look again.
         thread_state = self.thread_state
         a, b, c, d, e = thread_state.in_use
         saved = thread_state.take() if a or b or c or d or e else None
         section = thread_state.section[0]
-        if _holds:
-            frames.hold_own()
         now = task.since = self.mounted_at = monotonic()
         try:
             # `self.task` changes before the switch, since a finalizer may run on arrival.
@@ -185,6 +190,8 @@ class Carrier(Host):
         finally:
             self.task = task
             thread_state.section[0] = section
+            if on_resume is not None:
+                on_resume()
             if saved is not None:
                 thread_state.put(saved)
             if _calls_on_mount:
@@ -316,6 +323,7 @@ class Carrier(Host):
         sections.stay_inside()
         self.hub = self.idle_task.greenlet = getcurrent()
         self.thread_state = MovableState()
+        self.top_of_stack = gc_heads.stack_pointer()
         self.idle_task.ident = ident = get_ident()
         self.native_id = get_native_id()
         hosts[ident] = self
@@ -405,10 +413,6 @@ class Carrier(Host):
                     reactor.deliver(reactor.poller.poll(0))
                 ready.extend(yielded)
                 yielded.clear()
-                if collector.behind:
-                    collector.let_catch_up(self)
-                    now = self.mounted_at = monotonic()
-                    poll_due = now + queues.round
             self.hub_due = poll_due
             if now >= delays.due:
                 delays.pick(queues, last_pass, now)

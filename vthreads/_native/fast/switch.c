@@ -64,6 +64,14 @@ static PyObject *successor(PyObject *carrier, double now) {
     return PyList_SetSlice(workers, last, last + 1, NULL) < 0 ? NULL : Py_NewRef(worker);
 }
 
+static bool is_collecting(void) {
+    return __atomic_load_n((int *)PyMemoryView_GET_BUFFER(the.collecting)->buf, __ATOMIC_SEQ_CST);
+}
+
+static bool must_decline(PyThreadState *state) {
+    return state->c_tracefunc || state->c_profilefunc || is_collecting();
+}
+
 /* `Carrier.block`. It returns 1, having changed nothing, if the Python must do it. */
 static int switch_away(const Caller *caller, PyObject *waiter, PyObject *deadline) {
     PyThreadState *state = caller->state;
@@ -74,15 +82,18 @@ static int switch_away(const Caller *caller, PyObject *waiter, PyObject *deadlin
     if (current == PEEK(carrier, Carrier_hub) || state->async_gen_firstiter ||
         state->async_gen_finalizer || (state->dict && PyDict_Contains(state->dict, the.MARK)))
         return 1;
+    if (must_decline(state))
+        return 1;
     if (deadline != Py_None && waiter != Py_None) {
         PyObject *args[] = {PEEK(carrier, Carrier_timers), deadline, waiter};
         if (discard(PyObject_VectorcallMethod(name.add, args, 3, NULL)) < 0)
             return -1;
+        /* While that Python ran, the monitor may have armed the tripwire or a collection may have
+           begun. The Python switches then, and is given no deadline, as the timer is set. */
+        args[0] = carrier, args[1] = waiter, args[2] = Py_None;
+        if (must_decline(state))
+            return discard(PyObject_VectorcallMethod(name.block, args, 3, NULL));
     }
-    /* While that Python ran, the monitor may have armed the tripwire or a collection may have
-       begun. A second timer does no harm. */
-    if (state->c_tracefunc || state->c_profilefunc || PyList_GET_SIZE(the.holds))
-        return 1;
     double now = monotonic();
     Owned stamp = PyFloat_FromDouble(now);
     if (!stamp)

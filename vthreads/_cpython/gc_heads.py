@@ -1,0 +1,101 @@
+"""The heads of the garbage collector's lists, some of which lie on the C stack.
+
+With the GIL, each tracked object is on a circular list, and freeing it writes to its neighbours.
+A collection keeps its garbage on lists whose heads are local variables. greenlet gives those
+addresses to other threads while a finalizer is parked, so a thread that freed a resurrected object
+would write into a stranger's stack. The heads therefore wait on the heap for that long.
+
+A link is two words, `next` and `previous`, whose low bits hold flags.
+"""
+
+import ctypes
+import sys
+from array import array
+from functools import partial
+
+from vthreads._cpython import capi, raw_memory
+
+_FLAGS = 3
+_ALIGNMENT = 8 | 4  # Objects are aligned to 16 bytes, so no link to one has either of these bits.
+_LOWEST, _HIGHEST = 1 << 16, 1 << 56
+_WORDS = capi.words(capi.WORD, _HIGHEST // capi.WORD)  # Word n - 1 is at address n * WORD.
+
+# This built-in function returns the address of its array of arguments, which `map` keeps on the C
+# stack. It is `range(sys.maxsize)[address]`, called as if it were a METH_FASTCALL function.
+_NAME, _FASTCALL = ctypes.create_string_buffer(b"address_of_arguments"), 0x80
+_DEFINITION = (ctypes.c_size_t * 4)(
+    ctypes.addressof(_NAME), capi.address_of(ctypes.pythonapi["PySequence_GetItem"]), _FASTCALL
+)
+capi.incref((_NAME, _DEFINITION))
+_address_of_arguments = capi.function(
+    "PyCMethod_New", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, *[ctypes.c_void_p] * 2
+)(_DEFINITION, range(sys.maxsize), None, None)
+
+Moved = list[tuple[int, "array[int]"]]  # Each head's own address, and the memory that it waits in.
+
+
+def stack_pointer() -> int:
+    """An address on the C stack, just beyond the frames of the caller."""
+    [address] = map(_address_of_arguments, [None])
+    return int(address)
+
+
+def make_empty(head: int) -> int:
+    _WORDS[head // 8 - 1] = _WORDS[head // 8] = head
+    return head
+
+
+def splice(source: int, target: int) -> None:
+    """Move one list's objects to the front of another.
+
+    There is no call or loop here, so the GIL cannot move.
+    """
+    words = _WORDS
+    first = words[source // 8 - 1] & ~_FLAGS
+    if first != source:
+        last, after = words[source // 8] & ~_FLAGS, words[target // 8 - 1] & ~_FLAGS
+        words[target // 8 - 1] = first
+        words[first // 8] = words[first // 8] & _FLAGS | target
+        words[last // 8 - 1] = words[last // 8 - 1] & _FLAGS | after
+        words[after // 8] = words[after // 8] & _FLAGS | last
+        words[source // 8 - 1] = words[source // 8] = source
+
+
+def move_off_stack(top: int) -> Moved:
+    """Move each head between the caller and the address `top`; or raise, having moved none."""
+    # The search runs inside `map` too, so that its own changing frames lie beyond `bottom`.
+    [heads] = map(partial(_find, top), [stack_pointer()])
+    moved = [(head, array("Q", [0, 0])) for head in heads]
+    for head, memory in moved:
+        splice(head, make_empty(memory.buffer_info()[0]))
+    return moved
+
+
+def move_back(moved: Moved) -> None:
+    for head, memory in moved:
+        splice(memory.buffer_info()[0], make_empty(head))
+
+
+def _find(top: int, bottom: int) -> list[int]:
+    stack = range(bottom, top, capi.WORD)
+    return [address for address in stack if _is_head(address, stack)]
+
+
+def _is_head(address: int, stack: range) -> bool:
+    """Whether two words point to objects that point back at them."""
+    while True:
+        links = first, last = _WORDS[address // 8 - 1], _WORDS[address // 8]
+        if (first | last) & _ALIGNMENT or not (_LOWEST < first < _HIGHEST > last > _LOWEST):
+            return False
+        first, last = first & ~_FLAGS, last & ~_FLAGS
+        if first in stack or last in stack:
+            return False
+        if _leads_to(first + capi.WORD, address) and _leads_to(last, address):
+            return True
+        # Another OS thread may have freed the object at one end meanwhile.
+        if links == (_WORDS[address // 8 - 1], _WORDS[address // 8]):
+            return False
+
+
+def _leads_to(link: int, head: int) -> bool:
+    return (raw_memory.word_at(link) or 0) & ~_FLAGS == head
