@@ -181,6 +181,19 @@ def test_callbacks_are_the_users_alone_and_may_wait(alone):
     assert phases[:2] == [("start", thread.ident), ("stop", thread.ident)]
 
 
+def test_hooks_do_not_see_the_runtimes_part_in_a_collection(alone):
+    def profile():
+        files = set()
+        sys.setprofile(lambda frame, event, argument: files.add(frame.f_code.co_filename))
+        try:
+            [[] for _ in range(20_000)]
+        finally:
+            sys.setprofile(None)
+        return files
+
+    assert not [file for file in alone(profile).result(PATIENCE) if "collector" in file]
+
+
 def test_an_interrupt_is_not_swallowed_by_a_finalizer(alone, no_collection):
     steps = []
 

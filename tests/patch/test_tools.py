@@ -52,7 +52,6 @@ def test_the_innermost_frame_is_the_programs_own(alone):
 
 def test_the_runtimes_threads_are_not_sampled():
     def sample():
-        import queue
         import sys
         import threading
 
@@ -61,26 +60,6 @@ def test_the_runtimes_threads_are_not_sampled():
         vthreads.patch_all()
         vthreads.run(vthreads.offload(int))
         assert list(sys._current_frames()) == [threading.get_ident()]
-
-        class Cycle:
-            def __del__(self):
-                assert threading.get_ident() in sys._current_frames()
-                collecting.put(threading.get_ident())
-                seen.get()
-
-        collecting, seen = queue.SimpleQueue(), queue.SimpleQueue()
-
-        def litter():
-            cycle = Cycle()
-            cycle.cycle = cycle
-            del cycle
-            kept = []
-            while collecting.empty():
-                kept.append([])
-
-        vthreads.run(litter)
-        assert collecting.get() not in sys._current_frames()  # It is outside vthreads' own code.
-        seen.put(None)
 
     program(sample)
 

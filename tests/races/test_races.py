@@ -93,6 +93,7 @@ def test_ended_threads_do_not_hold_their_carriers_descriptors():
         import vthreads
         from tests.support import until
 
+        vthreads.run(int)
         before = psutil.Process().num_fds()
         with vthreads.Scheduler(2) as scheduler:
             thread = vthreads.Thread.of_virtual().scheduler(scheduler).start(int)

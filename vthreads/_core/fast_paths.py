@@ -1,10 +1,11 @@
 """The scheduler's side of the C fast paths, whose mechanism is in `_native/fast/`."""
 
+from functools import partial
 from types import ModuleType
 
 from vthreads._core import lingering
 from vthreads._core.current import hosts
-from vthreads._core.monitor import hiding
+from vthreads._core.monitor import collector, hiding
 from vthreads._core.parking_lot import ParkingLot, join
 from vthreads._core.platform_host import PlatformHost
 from vthreads._core.runtime import runtime
@@ -59,5 +60,6 @@ def start(compiled: ModuleType, objects: dict[str, object]) -> None:
     fronts.put_in_front(Waiter.wait, compiled.path("wait"))
     fronts.put_in_front(join, compiled.path("join"))
     carrier.chain_in_c = compiled.path("chain")
+    collector.unseen = lambda callback: [partial(compiled.call_unseen, callback)]
     hiding.untrack = compiled.untrack
     lingering.spin_in_c = compiled.linger

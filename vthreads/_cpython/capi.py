@@ -39,6 +39,17 @@ enter_tracing = function("PyThreadState_EnterTracing", None, _POINTER)
 leave_tracing = function("PyThreadState_LeaveTracing", None, _POINTER)
 current_thread_state: Callable[[], int] = function("PyThreadState_Get", _POINTER)
 
+
+def as_built_in(name: str, flags: int, first_argument: object) -> Callable[..., Any]:
+    """A function of the C API, called as a built-in with these `METH_` flags would be."""
+    text = ctypes.create_string_buffer(name.encode())
+    definition = (_POINTER * 4)(ctypes.addressof(text), address_of(ctypes.pythonapi[name]), flags)
+    incref((text, definition))
+    make = function("PyCMethod_New", _OBJECT, _POINTER, _OBJECT, _POINTER, _POINTER)
+    made: Callable[..., Any] = make(definition, first_argument, None, None)
+    return made
+
+
 if FREE_THREADED:
     # The views of a buffer are counted without a lock, and all are released when the count is 0.
     # Every OS thread slices this one, so its count is put far beyond what lost updates could reach.

@@ -8,7 +8,6 @@ would write into a stranger's stack. The heads therefore wait on the heap for th
 A link is two words, `next` and `previous`, whose low bits hold flags.
 """
 
-import ctypes
 import sys
 from array import array
 from functools import partial
@@ -20,16 +19,10 @@ _ALIGNMENT = 8 | 4  # Objects are aligned to 16 bytes, so no link to one has eit
 _LOWEST, _HIGHEST = 1 << 16, 1 << 56
 _WORDS = capi.words(capi.WORD, _HIGHEST // capi.WORD)  # Word n - 1 is at address n * WORD.
 
-# This built-in function returns the address of its array of arguments, which `map` keeps on the C
-# stack. It is `range(sys.maxsize)[address]`, called as if it were a METH_FASTCALL function.
-_NAME, _FASTCALL = ctypes.create_string_buffer(b"address_of_arguments"), 0x80
-_DEFINITION = (ctypes.c_size_t * 4)(
-    ctypes.addressof(_NAME), capi.address_of(ctypes.pythonapi["PySequence_GetItem"]), _FASTCALL
-)
-capi.incref((_NAME, _DEFINITION))
-_address_of_arguments = capi.function(
-    "PyCMethod_New", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, *[ctypes.c_void_p] * 2
-)(_DEFINITION, range(sys.maxsize), None, None)
+_FASTCALL = 0x80
+# Such a function is passed the address of its arguments, which `map` keeps on the C stack. This one
+# takes that for an index into the range, and so returns it.
+_address_of_arguments = capi.as_built_in("PySequence_GetItem", _FASTCALL, range(sys.maxsize))
 
 Moved = list[tuple[int, "array[int]"]]  # Each head's own address, and the memory that it waits in.
 

@@ -9,11 +9,13 @@ import ctypes
 import gc
 import sys
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from vthreads._config import FREE_THREADED
 from vthreads._cpython import capi, gc_heads
+
+Callback = Callable[[str, dict[str, int]], object]
 
 
 class _Layout(NamedTuple):
@@ -34,6 +36,7 @@ else:
 _GENERATION = 24  # This is the size of a list head with its threshold and count.
 _SEARCHED = 2048  # The collector's state lies within so many words of the interpreter's start.
 _FAR_AHEAD = 3 << 62  # As a signed number, this tells an incremental collector that it has no work.
+_VARARGS = 1
 _LARGEST_COUNT = (1 << 31) - 1
 
 users_callbacks = gc.callbacks
@@ -70,6 +73,20 @@ def use_callbacks(callbacks: Sequence[object]) -> None:
     """Have the interpreter call this list, whatever `gc.callbacks` holds."""
     capi.incref(callbacks)
     _callbacks[0] = id(callbacks)
+
+
+def _on_each_call(action: Callable[[int], None]) -> Callback:
+    """A callback that applies `action` to the current thread state, and runs no Python code."""
+    states = iter(capi.current_thread_state, None)
+    return capi.as_built_in("PyIter_Next", _VARARGS, map(action, states))
+
+
+_SUSPEND_HOOKS, _RESUME_HOOKS = map(_on_each_call, [capi.enter_tracing, capi.leave_tracing])
+
+
+def unseen(callback: Callback) -> list[Callback]:
+    """Callbacks that call this one with hooks off. What a hook raised in it would be lost."""
+    return [_SUSPEND_HOOKS, callback, _RESUME_HOOKS]
 
 
 def keep_out() -> bool:

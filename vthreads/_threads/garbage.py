@@ -22,4 +22,4 @@ def install() -> None:
 
 
 # Until there are carriers and parked threads to protect, the callback would only cost time.
-lifecycle.first_thread.add(lifecycle.Stage.THREADS, lambda: collector.install(_prepare))
+lifecycle.first_thread.add(lifecycle.Stage.TOOLS, lambda: collector.install(_prepare))

@@ -44,6 +44,8 @@ _NAP, _MOST_NAPS = 0.001, 1000
 _RESUME = opmap["RESUME"]
 _getframe = original(sys._getframe)
 _callbacks: list[object] = []  # The interpreter calls these in place of `gc.callbacks`.
+_own_callbacks = 0  # So many of them are there for good.
+unseen = gc_state.unseen  # The compiled part replaces it with one that also has room to recurse.
 _prepare: Callable[[int], object] = int
 _asking: dict[int, int] = {}  # By OS thread: the generation that `collect` is about to collect.
 _kept_out_by: int | None = None  # This OS thread is forking, or ending the process.
@@ -61,7 +63,7 @@ def _on_collection(phase: str, info: dict[str, int]) -> None:
     if phase == "start":
         _start(info["generation"], _getframe().f_back, sections.is_atomic_at(None))
     elif users_callbacks and not gc_state.is_aside():
-        _callbacks[1:] = *users_callbacks, _after_users_callbacks
+        _append_users_callbacks()
     else:
         _finish()
 
@@ -73,9 +75,15 @@ def _after_users_callbacks(phase: str, info: object) -> None:
 
 
 @atomic
+def _append_users_callbacks() -> None:
+    """The interpreter goes on to call these, outside any section."""
+    _callbacks[_own_callbacks:] = *users_callbacks, *unseen(_after_users_callbacks)
+
+
+@atomic
 def _start(generation: int, interrupted: FrameType | None, in_section: bool) -> None:
     global _ident, _task, _greenlet, _rounds, _retries_left
-    if _ident is not None:  # A trace hook has raised in the last one's callback.
+    if _ident is not None:  # The last one's callback has failed, as it can without memory.
         _finish()
     ident = _ident = get_ident()
     host = hosts.get(ident)
@@ -89,7 +97,7 @@ def _start(generation: int, interrupted: FrameType | None, in_section: bool) -> 
         _shield.__enter__()
         _greenlet = greenlet.getcurrent() if host.is_carrier else None
     if users_callbacks:
-        _callbacks[1:] = *users_callbacks, _after_users_callbacks
+        _append_users_callbacks()
     _prepare(generation)
 
 
@@ -120,7 +128,7 @@ def _finish() -> None:
         _shield.__exit__()
     _ident = _task = _greenlet = None
     frames.holds.clear()
-    del _callbacks[1:]
+    del _callbacks[_own_callbacks:]
 
 
 def _should_retry() -> bool:
@@ -230,10 +238,11 @@ def _let_collections_in() -> None:
 
 def install(prepare: Callable[[int], object]) -> None:
     """`prepare(generation)` is called inside a section before each collection that is made."""
-    global _prepare
+    global _prepare, _own_callbacks
     _prepare = prepare
     if not _callbacks:
-        _callbacks.append(_on_collection)
+        _callbacks.extend(unseen(_on_collection))
+        _own_callbacks = len(_callbacks)
         gc_state.use_callbacks(_callbacks)
 
 

@@ -248,11 +248,30 @@ static PyObject *untrack(PyObject *Py_UNUSED(module), PyObject *containers) {
     Py_RETURN_NONE;
 }
 
+static void add_room(PyThreadState *state, int calls) {
+#if PY_VERSION_HEX < 0x030c0000
+    state->recursion_remaining += calls;
+#else
+    state->py_recursion_remaining += calls;
+#endif
+}
+
+static PyObject *call_unseen(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    PyThreadState *state = PyThreadState_Get();
+    PyThreadState_EnterTracing(state);
+    add_room(state, HEADROOM);
+    PyObject *result = PyObject_Vectorcall(args[0], args + 1, count - 1, NULL);
+    add_room(state, -HEADROOM);
+    PyThreadState_LeaveTracing(state);
+    return result;
+}
+
 static PyMethodDef functions[] = {
     {"connect", connect, METH_O, "connect(objects): learn the runtime's classes. Call it first."},
     {"path", path, METH_VARARGS, "path(name, python=None): one fast path, as a callable."},
     {"guard", guard, METH_VARARGS, "guard(method, python, counts_lines): a stream's method."},
     {"untrack", untrack, METH_VARARGS, "As in `_cpython/tracking.py`."},
+    {"call_unseen", (PyCFunction)(void *)call_unseen, METH_FASTCALL, "Call with hooks off."},
     {"linger", linger, METH_O, "linger(seconds): spin until another thread calls this too."},
     {0},
 };
