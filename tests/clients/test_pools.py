@@ -182,6 +182,17 @@ def test_a_client_that_has_left_psycopgs_queue_is_not_counted(psycopg_pool):
     assert_whole(psycopg_pool)
 
 
+def test_sqlalchemy_regains_a_connection_whose_rollback_on_return_is_interrupted(
+    package, no_collection
+):
+    library = package("sqlalchemy")
+    pool = library.QueuePool(lambda: SimpleNamespace(rollback=vthreads.park, close=int))
+    connection = pool.connect()
+    with pytest.raises(TimeoutError), vthreads.timeout(0):
+        connection.close()
+    assert pool.checkedout() == 0 and pool.checkedin() == 1
+
+
 def test_httpx_regains_a_connection_that_it_gave_to_a_request_as_that_left(package, alone):
     with serving(Http) as port, package("httpcore").ConnectionPool(max_connections=1) as pool:
         url = f"http://127.0.0.1:{port}/token/0"
@@ -204,6 +215,8 @@ def test_httpx_regains_a_connection_that_it_gave_to_a_request_as_that_left(packa
 
 def test_a_pool_that_was_made_before_patching_is_adapted(package):
     def check():
+        import inspect
+
         import urllib3
 
         import vthreads
@@ -214,6 +227,7 @@ def test_a_pool_that_was_made_before_patching_is_adapted(package):
         with vthreads.move_on_after(0.01):
             pool.request("GET", "/")
         assert pool.pool.empty()
+        assert "method" in inspect.signature(pool.urlopen).parameters
 
     package("urllib3")
     program(check)

@@ -1,6 +1,6 @@
 """Connection pools that an interrupt would leave with too few connections, or too many.
 
-These pools clean up after their own timeouts, and not after any other exception. So where a wait
+Some pools clean up after their own timeouts, and not after any other exception. So where a wait
 for a connection is interrupted, the interrupt is postponed and the pool is told of a timeout. Once
 the pool has put itself right, the interrupt is raised in place of the pool's error.
 
@@ -8,8 +8,9 @@ The adapters name private methods. One that a version lacks is skipped, and argu
 untouched. Until an interrupt comes they do nothing but call the original.
 """
 
+import functools
 import sys
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from vthreads._core import Shield, postpone
@@ -22,8 +23,11 @@ _ABANDONED = "_vthreads_abandoned"  # This attribute marks a request that has le
 
 
 def _wrap_method(module: ModuleType, path: str, policy: Policy) -> None:
+    """The method keeps its signature, which instrumentation may bind arguments to."""
     class_name, name = path.split(".")
-    wrap(getattr(module, class_name, None), name, policy)
+    owner = getattr(module, class_name, None)
+    if isinstance(getattr(owner, name, None), FunctionType):
+        wrap(owner, name, lambda original: functools.wraps(original)(policy(original)))
 
 
 def _raising_interrupt_for(timeout_error: type[Exception]) -> Policy:
@@ -118,6 +122,27 @@ def adapt_psycopg_pool(module: ModuleType) -> None:
     _wrap_method(module, "ConnectionPool.getconn", _raising_interrupt_for(timed_out))
 
 
+def adapt_sqlalchemy(module: ModuleType) -> None:
+    """Before 2.1, an interrupted rollback on return keeps its slot until the next collection."""
+
+    def checks_in(original: Call) -> Call:
+        def call(proxy: Any, /, *args: object, **kwargs: object) -> object:
+            try:
+                return original(proxy, *args, **kwargs)
+            except Interrupted:
+                record: Any = getattr(proxy, "_connection_record", None)
+                is_invalidated = getattr(record, "dbapi_connection", True) is None
+                if is_invalidated and getattr(record, "fairy_ref", None) is not None:
+                    proxy.dbapi_connection = proxy._connection_record = None
+                    with Shield():
+                        record.checkin()
+                raise
+
+        return call
+
+    _wrap_method(module, "_ConnectionFairy._checkin", checks_in)
+
+
 def adapt_httpcore(module: ModuleType) -> None:
     """A new connection keeps its slot for good if the request that was to open it has left.
 
@@ -163,5 +188,6 @@ def _drop_if_unopened(request: object) -> None:
 ADAPTERS = {
     "httpcore._sync.connection_pool": adapt_httpcore,
     "psycopg_pool.pool": adapt_psycopg_pool,
+    "sqlalchemy.pool.base": adapt_sqlalchemy,
     "urllib3.connectionpool": adapt_urllib3,
 }
