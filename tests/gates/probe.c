@@ -61,6 +61,19 @@ static PyObject *spin(PyObject *self, PyObject *seconds) {
     Py_RETURN_NONE;
 }
 
+static void sleep_without_gil(PyObject *seconds) {
+    useconds_t length = PyFloat_AsDouble(seconds) * 1e6;
+    Py_BEGIN_ALLOW_THREADS;
+    usleep(length);
+    Py_END_ALLOW_THREADS;
+}
+
+/* pause(seconds, *ignored) */
+static PyObject *pause_(PyObject *self, PyObject *args) {
+    sleep_without_gil(PyTuple_GET_ITEM(args, 0));
+    Py_RETURN_NONE;
+}
+
 static PyObject *call(PyObject *self, PyObject *callback) {
     long on_stack = 1234, *volatile pointer = &on_stack;
     PyObject *result = PyObject_CallNoArgs(callback);
@@ -135,7 +148,10 @@ static PyObject *text(PyObject *self) {
     return NOTE, PyUnicode_FromString("");
 }
 
+/* Given a float, it takes so many seconds. */
 static int assign(PyObject *self, PyObject *first, PyObject *second) {
+    if (first && PyFloat_Check(first))
+        sleep_without_gil(first);
     return NOTE, 0;
 }
 
@@ -246,6 +262,7 @@ static PyMethodDef methods[] = {{"thread", note, METH_NOARGS},
                                 {"counts", counts, METH_NOARGS},
                                 {"wait", (PyCFunction)wait_, METH_FASTCALL | METH_KEYWORDS},
                                 {"spin", spin, METH_O},
+                                {"pause", pause_, METH_VARARGS},
                                 {"call", call, METH_O},
                                 {"call_without_gil", call_without_gil, METH_O},
                                 {"use_stack", use_stack, METH_NOARGS},

@@ -1,6 +1,7 @@
 """A call that lasts frees its carrier, and one that does not lets no other thread in."""
 
 import ctypes
+import functools
 import itertools
 import operator
 import os
@@ -224,38 +225,72 @@ def shadow_that_is(request, monkeypatch):
 
 @pytest.mark.usefixtures("shadow_that_is")
 @pytest.mark.parametrize("force", [False, True])
-def test_an_interrupt_ends_a_loop_that_waits_only_in_c(probe, alone, pipe, force):
-    seen = []
-
+def test_an_interrupt_ends_a_loop_that_waits_only_in_c(probe, alone, force):
     def work():
         while True:
-            seen.append(probe.wait(pipe.fd, "result"))
+            probe.pause(0.01)
 
     thread = alone(work)
     until_handed_off()
     thread.interrupt(force=force)
-    pipe.send()
     with pytest.raises(vthreads.Interrupted):
         thread.result(PATIENCE)
-    assert seen == [["result"]]
 
 
-@pytest.mark.parametrize("rounds", [1, 2], ids=["last call", "loop"])
-def test_a_timeout_that_a_call_has_outlasted_is_raised(probe, alone, pipe, rounds):
-    seen = []
-
+def test_a_deadline_that_passes_during_a_call_stops_no_computation(probe, alone, pipe):
     def work():
-        with pytest.raises(TimeoutError), vthreads.timeout(0):
-            seen.append(probe.wait(pipe.fd, "result"))
-            for _ in range(1, rounds):
-                for _ in itertools.count():
-                    pass
+        with vthreads.timeout(0):
+            seen = probe.wait(pipe.fd, "result")
+            end = time.monotonic() + 0.05
+            while time.monotonic() < end:
+                pass
+        return seen
 
     thread = alone(work)
     until_handed_off()
     pipe.send()
-    thread.result(PATIENCE)
-    assert seen == [["result"]]
+    assert thread.result(PATIENCE) == ["result"]
+
+
+@pytest.fixture
+def steps(probe):
+    """Ways to make a slow call."""
+    pause, usleep = functools.partial(probe.pause, 0.002), ctypes.CDLL(None)["usleep"]
+    usleep.__name__ = "close"
+
+    class Library:
+        read = close = __exit__ = staticmethod(pause)
+
+    class Block(Library):
+        __enter__ = int
+
+    def in_a_block():
+        with Block():
+            pass
+
+    def assign():
+        probe.Every().field = 0.002
+
+    return {
+        "read": lambda: Library.read(),
+        "assign": assign,
+        "close": lambda: Library.close(Library.read),
+        "with": in_a_block,
+        "ctypes": lambda: usleep(2000),
+    }
+
+
+@pytest.mark.parametrize("name", ["read", "assign", "close", "with", "ctypes"])
+def test_a_deadline_is_raised_before_a_slow_call_unless_that_cleans_up(steps, alone, name):
+    def work():
+        for _ in range(20):  # This shows it to be slow.
+            steps[name]()
+        with vthreads.move_on_after(0):
+            steps[name]()
+            return "made"
+        return "raised"
+
+    assert alone(work).result(PATIENCE) == ("raised" if name in ("read", "assign") else "made")
 
 
 def test_a_timeout_and_an_interrupt_end_a_wait_in_a_callback(probe, alone, pipe):

@@ -52,6 +52,31 @@ static Loan loan_of_generator(PyObject *object) {
     return loan_at(second);
 }
 
+static bool can_fail(const Site *site) {
+    return site->signature != DESTRUCTOR && site->signature != RELEASE_BUFFER;
+}
+
+/* What the function behind the gate would return with an exception. */
+static void *failure_of(const Site *site) {
+    Signature signature = site->signature;
+    bool is_status = signature == STATUS || signature == ANCHORED_STATUS || signature == SEND;
+    return is_status ? (void *)-1 : NULL;
+}
+
+/* Set the exception, if the thread has an interrupt due that this call must raise. */
+static bool is_interrupted(const Call *call) {
+    PyObject *scopes = PyErr_Occurred() ? NULL : peek(call->task, names.scopes);
+    if (!scopes || (!Py_SIZE(scopes) && peek(call->task, names.interruption) == Py_None))
+        return false;
+    PyObject *first = call->arguments[0] ? call->arguments[0] : Py_None;
+    PyObject *error = ask_policy(policy.interrupt_due, (PyObject *[]){call->task, first}, 2);
+    bool is_due = error && error != Py_None;
+    if (is_due)
+        PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+    Py_XDECREF(error);
+    return is_due;
+}
+
 void *call_through(PyThreadState *state, const Site *site, void **arguments) {
     Loan loan = site->loan == LOAN_BY_BODY ? loan_of_generator(arguments[0]) : site->loan;
     bool may_borrow = site->signature != DESTRUCTOR && state->tracing < IN_SECTION;
@@ -79,6 +104,14 @@ void *call_through(PyThreadState *state, const Site *site, void **arguments) {
                     arguments[1] > (void *)arguments &&
                     arguments[1] < this_caller->context.registers.thread_pointer;
     call->may_hand_off = this_caller->carrier && !anchored && !shadow->forked;
+    call->instruction = calling_instruction(state);
+    if (call->may_hand_off && is_expected_to_leave(call) && may_borrow && can_fail(site) &&
+        is_interrupted(call)) {
+        if (site->signature == SEND)
+            *(PyObject **)arguments[2] = NULL;
+        shadow_release(shadow, false);
+        return failure_of(site);
+    }
     this_caller->context.state = state;
     return call_as_shadow(shadow, site->signature == SEND ? arguments[2] : NULL);
 }
@@ -90,7 +123,7 @@ void *call_as_shadow(Shadow *shadow, PyObject **sent) {
     bool in_section = caller->context.state->tracing >= IN_SECTION;
     shadow->state = BUSY;
     call->released_at = call->released_for = call->keeps = call->has_host = call->finished = 0;
-    call->instruction = lend_thread(shadow);
+    lend_thread(shadow);
     shadow->context.clock_offset = caller->context.clock_offset;
 
     pass_gil(&caller->context, &shadow->context);

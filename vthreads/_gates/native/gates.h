@@ -175,7 +175,7 @@ static inline size_t index_for(const void *place, const Call *call) {
 
 /* What Python has provided. See `vthreads/_core/shadows.py`. */
 typedef struct {
-    PyObject *hosts, *current_greenlet, *park, *finish, *warn;
+    PyObject *hosts, *current_greenlet, *park, *finish, *warn, *interrupt_due;
     Py_ssize_t most_kept, most_shadows, cores;
     _Atomic int64_t time_slice;
 } Policy;
@@ -183,6 +183,7 @@ typedef struct {
 /* The attributes of the runtime's objects that are read here, and the key of a thread's claim. */
 typedef struct {
     PyObject *task, *carrier, *ready, *parent, *thread_state, *tripwire, *displaced, *shadow;
+    PyObject *interruption, *scopes;
 } Names;
 
 typedef struct {
@@ -237,6 +238,7 @@ void shadows_after_fork(Shadow *survivor);
 extern _Atomic long hand_offs;
 extern int calls_away; /* those whose callers are parked */
 void note_duration(Call *call);
+bool is_expected_to_leave(const Call *call);
 Runner *take_carrier(Shadow *shadow, uint64_t ticket);
 bool move_call(Shadow *shadow);
 PyThreadState *release_gil(void);
@@ -284,13 +286,15 @@ bool has_released_gil(const Shadow *shadow);
 /* thread_state.c */
 PyThreadState *state_new(void);
 void state_renumber(PyThreadState *state);
-const void *lend_thread(Shadow *lent);
+const void *calling_instruction(PyThreadState *state);
+void lend_thread(Shadow *lent);
 void return_thread(Shadow *lent);
 void **save_links(const Shadow *lent);
 void restore_links(void **links);
 Aside step_aside(PyThreadState *state);
 void step_back(const Aside *aside);
 bool is_in_callback(const Shadow *shadow);
+PyObject *ask_policy(PyObject *function, PyObject *const *arguments, size_t count);
 bool call_policy(PyObject *function, PyObject *const *arguments, size_t count);
 void state_unlist(PyThreadState *state);
 void state_rebind(PyThreadState *state);

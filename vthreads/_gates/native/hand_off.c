@@ -68,12 +68,13 @@ static long count_ready(const Call *call) {
     return ready ? Py_SIZE(ready) : 0;
 }
 
-static bool is_worth_moving(const Shadow *shadow) {
-    const Call *call = &shadow->call;
+bool is_expected_to_leave(const Call *call) {
     int estimate = atomic_load_explicit(estimate_for(call), memory_order_relaxed);
-    if (estimate < BRIEF || stage_of(shadow) != INLINE)
-        return false;
-    return estimate >= LONG || PyErr_Occurred() || count_ready(call);
+    return estimate >= LONG || (estimate >= BRIEF && (PyErr_Occurred() || count_ready(call)));
+}
+
+static bool is_worth_moving(const Shadow *shadow) {
+    return stage_of(shadow) == INLINE && is_expected_to_leave(&shadow->call);
 }
 
 /* Among n calls that compute, the kernel gives the carrier one share in n for all its threads. So

@@ -52,13 +52,14 @@ static const char *test_self(void) {
 }
 
 static PyObject *start(PyObject *Py_UNUSED(module), PyObject *args) {
-    if (!PyArg_ParseTuple(args, "O!OOOO", &PyDict_Type, &policy.hosts, &policy.current_greenlet,
-                          &policy.park, &policy.finish, &policy.warn))
+    if (!PyArg_ParseTuple(args, "O!OOOOO", &PyDict_Type, &policy.hosts, &policy.current_greenlet,
+                          &policy.park, &policy.finish, &policy.warn, &policy.interrupt_due))
         return NULL;
     Py_INCREF(args);
     interpreter = PyInterpreterState_Get();
     const char *words[] = {"task",         "carrier",  "ready",     "parent",
-                           "thread_state", "tripwire", "displaced", "vthreads.shadow"};
+                           "thread_state", "tripwire", "displaced", "vthreads.shadow",
+                           "interruption", "scopes"};
     for (size_t index = 0; index < Py_ARRAY_LENGTH(words); index++) {
         if (!(((PyObject **)&names)[index] = PyUnicode_InternFromString(words[index])))
             return NULL;

@@ -94,8 +94,20 @@ static void swap_thread(Shadow *lent) {
 #endif
 }
 
-/* Return the instruction that makes the call. */
-const void *lend_thread(Shadow *lent) {
+/* An incomplete frame may lie on the caller's C stack, which greenlet reuses once it parks. */
+static _PyInterpreterFrame *calling_frame(PyThreadState *state) {
+    _PyInterpreterFrame *frame = FRAME(state);
+    while (frame && _PyFrame_IsIncomplete(frame))
+        frame = frame->previous;
+    return frame;
+}
+
+const void *calling_instruction(PyThreadState *state) {
+    _PyInterpreterFrame *frame = calling_frame(state);
+    return frame ? frame->instr_ptr : NULL;
+}
+
+void lend_thread(Shadow *lent) {
     PyThreadState *caller = lent->call.caller->context.state, *shadow = lent->context.state;
     swap_thread(lent);
     shadow->py_recursion_remaining = caller->py_recursion_remaining;
@@ -103,13 +115,8 @@ const void *lend_thread(Shadow *lent) {
     while ((!handled->exc_value || handled->exc_value == Py_None) && handled->previous_item)
         handled = handled->previous_item;
     shadow->exc_state.exc_value = Py_XNewRef(handled->exc_value);
-    /* An incomplete frame may lie on the caller's C stack, which greenlet reuses once it parks. */
-    _PyInterpreterFrame *frame = FRAME(caller);
-    while (frame && _PyFrame_IsIncomplete(frame))
-        frame = frame->previous;
     lent->call.own_frame = FRAME(shadow);
-    lent->call.frame = FRAME(shadow) = frame;
-    return frame ? frame->instr_ptr : NULL;
+    lent->call.frame = FRAME(shadow) = calling_frame(caller);
 }
 
 void return_thread(Shadow *lent) {
@@ -177,8 +184,8 @@ void step_back(const Aside *aside) {
         PyErr_Restore(aside->error[0], aside->error[1], aside->error[2]);
 }
 
-/* Call one of the policy's functions, inside an atomic section. */
-bool call_policy(PyObject *function, PyObject *const *arguments, size_t count) {
+/* Call one of the policy's functions, inside an atomic section. It sets no exception. */
+PyObject *ask_policy(PyObject *function, PyObject *const *arguments, size_t count) {
     PyThreadState *state = PyThreadState_Get();
     Aside aside = step_aside(state);
     int tracing = state->tracing;
@@ -190,6 +197,11 @@ bool call_policy(PyObject *function, PyObject *const *arguments, size_t count) {
     state->tracing = tracing + 1;
     PyThreadState_LeaveTracing(state);
     step_back(&aside);
+    return result;
+}
+
+bool call_policy(PyObject *function, PyObject *const *arguments, size_t count) {
+    PyObject *result = ask_policy(function, arguments, count);
     Py_XDECREF(result);
     return result != NULL;
 }
