@@ -136,13 +136,14 @@ def assert_whole(pool):
     assert pool.ask("last", 0) == "last"
 
 
-def storm(pool, seed=0, rounds=40):
+def storm(pool, seed=0, rounds=60):
     def hasty(number):
         chance, missed = random.Random(f"{seed} {number}"), 0
         for turn in range(rounds):
             token, delay = f"hasty{number}x{turn}", chance.uniform(0, LONGEST_DELAY)
+            seconds = chance.choice([0, 0.001, 0.01, 0.05]) * chance.random()
             try:
-                with vthreads.timeout(chance.choice([0, 0.001, 0.01, 0.05]) * chance.random()):
+                with vthreads.timeout(seconds, force=turn % 2):
                     assert pool.ask(token, delay) == token
             except TimeoutError:
                 missed += 1
@@ -253,3 +254,27 @@ def test_libraries_with_other_insides_are_left_alone():
         assert not hasattr(Pool, "urlopen")
 
     program(check)
+
+
+def test_a_forced_deadline_stops_a_callback_and_not_the_client_around_it(alone):
+    client = {"__name__": "redis.client"}
+    source = """def run(callback, done):
+        import json, time
+        end = time.monotonic() + 0.1
+        while time.monotonic() < end:
+            json.loads(json.dumps([1]))
+        done.append(True)
+        callback()"""
+    exec(source, client)
+
+    def spin():
+        while True:
+            pass
+
+    def body():
+        with vthreads.move_on_after(0, force=True):
+            client["run"](spin, done)
+
+    done = []
+    alone(body).result(PATIENCE)
+    assert done

@@ -34,8 +34,14 @@ _DELICATE = {
     "_frozen_importlib",
     "logging",
     "multiprocessing",
-    "psycopg",
 }
+# Clients with pools expect an exception only where they wait, and not from their helpers.
+_CLIENTS = {
+    *("psycopg", "psycopg_binary", "psycopg_c", "psycopg_pool", "psycopg2", "sqlalchemy"),
+    *("h11", "h2", "httpcore", "httpx", "requests", "urllib3"),
+    *("bson", "pymongo", "redis"),
+}
+_HELPERS = {*sys.stdlib_module_names, "idna", "vthreads"}
 _BLOCK_METHODS = {"__enter__", "__exit__", "__aenter__", "__aexit__", "acquire", "release"}
 
 
@@ -67,7 +73,7 @@ def take(task: Task, now: float) -> Interrupted | None:
 def may_raise_in(frame: FrameType, passes: int) -> bool:
     """Whether to raise at this place, after `passes` others have been refused."""
     code = frame.f_code
-    if code.co_filename.startswith(PACKAGE) or _module_of(frame).partition(".")[0] in _DELICATE:
+    if code.co_filename.startswith(PACKAGE) or _package_of(frame) in _DELICATE or _in_client(frame):
         return False
     opcode, argument = code.co_code[frame.f_lasti : frame.f_lasti + 2]
     if opcode != _RESUME:
@@ -109,6 +115,25 @@ def _is_sealed(frame: FrameType | None) -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def _in_client(frame: FrameType | None) -> bool:
+    """Whether a client is at work, and not the program's own callback. A log handler is none."""
+    in_callback = False
+    while frame is not None:
+        package = _package_of(frame)
+        if package in _CLIENTS:
+            return not in_callback
+        if package == "logging":
+            in_callback = False
+        elif package not in _HELPERS and not package.startswith("namedtuple_"):
+            in_callback = True
+        frame = frame.f_back
+    return False
+
+
+def _package_of(frame: FrameType) -> str:
+    return _module_of(frame).partition(".")[0]
 
 
 def _module_of(frame: FrameType) -> str:
