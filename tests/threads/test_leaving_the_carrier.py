@@ -19,7 +19,7 @@ import zlib
 import pytest
 
 import vthreads
-from tests.support import PATIENCE
+from tests.support import PATIENCE, program
 from vthreads._cpython import finally_blocks
 from vthreads._io.files import pace
 from vthreads._io.files.descriptors import HUGE
@@ -263,3 +263,30 @@ def test_closing_a_file_empties_a_huge_buffer(alone, tmp_path):
 
     alone(body).result(PATIENCE)
     assert (tmp_path / "file").stat().st_size == HUGE
+
+
+def test_without_gates_a_slow_foreign_function_raises_before_its_next_call():
+    def check():
+        import ctypes
+
+        import vthreads
+
+        early = ctypes.CDLL(None)
+        vthreads.patch_all()
+
+        def body(libc):
+            rows = 0
+            with vthreads.move_on_after(0.01):
+                libc.usleep(30_000)
+                for _ in range(1000):
+                    rows += 1
+                for _ in range(100):
+                    libc.usleep(30_000)
+                return None
+            libc.usleep(0)
+            return rows
+
+        for libc in early, ctypes.CDLL(None):
+            assert vthreads.run(body, libc) == 1000
+
+    program(check, VTHREADS_NATIVE=0)

@@ -72,22 +72,12 @@ class Alarm(CancelScope):
     With `force` the monitor looks at it too, and has the thread's computation interrupted.
     """
 
-    __slots__ = (
-        "_host",
-        "_scopes",
-        "_task",
-        "deadline",
-        "delivered",
-        "force",
-        "outlasted",
-        "place",
-    )
+    __slots__ = ("_host", "_scopes", "_task", "deadline", "delivered", "force", "place")
 
     def __init__(self, deadline: float | None, force: bool = False) -> None:
         self.deadline = deadline
         self.force = force
         self.delivered = False
-        self.outlasted = False  # This says that it came due during a C call, which it cannot end.
         self.place: clean_up.Place | None = None  # This is where its `with` statement is.
         self._task: Task | None = None
 

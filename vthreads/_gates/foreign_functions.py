@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 from vthreads._cpython import patching, pointers
 from vthreads._gates import gating, stand_ins
+from vthreads._libraries import pinning_calls
 from vthreads._os import loaded
 
 _FUNCTION: type = _ctypes.CFuncPtr
@@ -28,10 +29,14 @@ def why_ungated(kind: type) -> str | None:
 
 
 def _gate(kind: type) -> None:
-    if why_ungated(kind) is None and (compiled := gating.compiled_for("ctypes")):
+    if why_ungated(kind) is not None:
+        return
+    if compiled := gating.compiled_for("ctypes"):
         if path := getattr(_ctypes, "__file__", None):
             stand_ins.install(compiled, loaded.named(path))
         compiled.gate_calls(kind)
+    else:
+        pinning_calls.add_checkpoints(kind)
 
 
 def _init_subclass(kind: type, /, **options: object) -> None:

@@ -173,7 +173,7 @@ class Deadline:
         alarm.__exit__()
         self._expired = alarm.remaining() == 0
         self._vacancy.append(True)
-        return alarm.caused(error) or (error is None and alarm.outlasted and not alarm.delivered)
+        return alarm.caused(error)
 
 
 class timeout(Deadline):  # noqa: N801 (It is used like a function.)
