@@ -5,6 +5,7 @@ import operator
 
 import pytest
 
+from tests.libraries.conftest import extension, library  # noqa: F401
 from tests.support import PATIENCE, results
 from vthreads import _config
 from vthreads._gates import audit, gating
@@ -222,3 +223,38 @@ def test_without_the_gil_gates_are_off_and_say_why():
 def test_every_pointer_into_this_processs_libraries_is_gated_or_explained(probe):
     assert gating.gated
     assert [each for each in audit.ungated() if each.reason == audit.UNEXPLAINED] == []
+
+
+# Its instances are called through a function of CPython's, as those of many libraries are.
+CALLABLE = """
+#include <stddef.h>
+typedef struct { PyObject_HEAD vectorcallfunc entry; } Object;
+static PyObject *enter(PyObject *self, PyObject *const *args, size_t count, PyObject *names) {
+    %s;
+    return PyObject_CallNoArgs(args[0]);
+}
+static PyObject *make(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    Object *self = PyObject_New(Object, type);
+    self->entry = enter;
+    return (PyObject *)self;
+}
+static PyTypeObject Callable = {
+    PyVarObject_HEAD_INIT(NULL, 0) "any.Callable", sizeof(Object), .tp_new = make,
+    .tp_vectorcall_offset = offsetof(Object, entry), .tp_call = PyVectorcall_Call,
+    .tp_flags = Py_TPFLAGS_HAVE_VECTORCALL};
+"""
+
+
+def test_libraries_that_share_an_entry_point_each_get_what_they_need(folder, extension, alone):  # noqa: F811
+    def keeps_a_shadow(name, body):
+        setup = "PyModule_AddType(module, &Callable)"
+        function = extension(name, declarations=CALLABLE % body, setup=setup).Callable()
+
+        def work():
+            before = gating.status().kept_shadows
+            return function(gating.status).kept_shadows > before
+
+        return alone(work).result(PATIENCE)
+
+    assert not keeps_a_shadow("per_call", "PyEval_RestoreThread(PyEval_SaveThread())")
+    assert keeps_a_shadow("per_thread", "static volatile __thread int calls; calls++")

@@ -1,7 +1,8 @@
 /* Sites: the function behind each gate, and putting a gate in a pointer.
 
-   All pointers to one function get the same gate, so that they still compare as equal. A gate is
-   never taken out for good. */
+   All pointers to one function of a library get the same gate, so that they still compare as equal.
+   One of CPython's, through which several libraries are entered, has a gate for each kind of loan.
+   A gate is never taken out for good. */
 #include "gates.h"
 
 #include <linux/futex.h>
@@ -85,7 +86,8 @@ void gate_pointer(void *pointer, Signature signature, size_t slot, Loan loan) {
     size_t at = scatter((uintptr_t)*where, INDEX_BITS);
     for (; site_numbers[at]; at = (at + 1) % Py_ARRAY_LENGTH(site_numbers)) {
         const Site *site = &sites[site_numbers[at] - 1];
-        if (site->entry == wanted.entry && site->signature == signature && site->slot == slot)
+        if (site->entry == wanted.entry && site->signature == signature && site->slot == slot &&
+            site->loan == loan)
             break;
     }
     if (!site_numbers[at]) {

@@ -29,6 +29,7 @@ static _PyFrameEvalFunction displaced_evaluator; /* NULL stands for CPython's ow
 /* An operator often just calls an object of its own library, as NumPy's call its ufuncs. The class
    last seen in that role has its vectorcall flag back for the same moment, which saves a tuple. */
 static PyTypeObject *delegate;
+static Loan delegates_loan;
 
 static PyObject *close_and_evaluate(PyThreadState *state, _PyInterpreterFrame *frame, int throwing);
 
@@ -85,7 +86,7 @@ static void open_slots(const Site *site, void **arguments) {
     if (!opened_count)
         return;
     atomic_store_explicit(&is_open, true, memory_order_relaxed);
-    if (site->signature == OPERATOR && delegate)
+    if (site->signature == OPERATOR && delegate && site->loan == delegates_loan)
         delegate->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
     /* CPython's own setter would discard compiled code, and no Python code runs under this one. */
     if (interpreter->eval_frame != close_and_evaluate) {
@@ -94,17 +95,19 @@ static void open_slots(const Site *site, void **arguments) {
     }
 }
 
-static void note_delegate(PyTypeObject *type) {
+static void note_delegate(PyTypeObject *type, Loan loan) {
     if (type->tp_vectorcall_offset &&
-        !(type->tp_flags & (Py_TPFLAGS_HEAPTYPE | Py_TPFLAGS_BASETYPE)))
+        !(type->tp_flags & (Py_TPFLAGS_HEAPTYPE | Py_TPFLAGS_BASETYPE))) {
         delegate = type;
+        delegates_loan = loan;
+    }
 }
 
 void *invoke(const Site *site, void **arguments) {
     if (opened_count) {
         close_gates();
         if ((void *)site->entry == (void *)PyVectorcall_Call)
-            note_delegate(Py_TYPE(arguments[0]));
+            note_delegate(Py_TYPE(arguments[0]), site->loan);
     }
     if (site->slot)
         open_slots(site, arguments);
