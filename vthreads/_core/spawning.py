@@ -13,6 +13,7 @@ from vthreads._core.scheduler.compensation import BlockingCall
 from vthreads._core.scheduler.pool import Pool
 from vthreads._core.task import Task
 from vthreads._cpython.sections import atomic
+from vthreads._os import stack_buffers
 from vthreads._os.unpatched import monotonic
 
 P = ParamSpec("P")
@@ -67,7 +68,12 @@ def _compensate(
             checkpoint(host.task)
     if not isinstance(host, Carrier):
         return fn(*args, **kwargs)
-    return BlockingCall(fn, args, kwargs, bounded).make(host, cast(Pool, host.pool).compensators)
+    copies = stack_buffers.Copies(args, kwargs)
+    try:
+        call = BlockingCall(fn, copies.args, copies.kwargs, bounded)
+        return call.make(host, cast(Pool, host.pool).compensators)
+    finally:
+        copies.write_back()
 
 
 def blocking(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 from collections.abc import Callable, Iterator
 from mmap import mmap
+from types import FunctionType
 from typing import TYPE_CHECKING
 
 from vthreads._config import FREE_THREADED
@@ -21,6 +22,7 @@ _new_bytes: Callable[[None, int], bytes] = capi.function(
 _get_buffer = capi.function(
     "PyObject_GetBuffer", ctypes.c_int, ctypes.py_object, ctypes.c_void_p, ctypes.c_int
 )
+_has_buffer = capi.function("PyObject_CheckBuffer", ctypes.c_int, ctypes.c_void_p)
 _release_buffer = capi.function("PyBuffer_Release", None, ctypes.c_void_p)
 
 
@@ -41,6 +43,13 @@ if FREE_THREADED:
         A wrapper gives the new view a count of its own.
         """
         return memoryview(PickleBuffer(buffer) if type(buffer) is memoryview else buffer)
+
+
+def is_exported_in_c(value: object) -> bool:
+    """Whether `value` is a buffer that can be asked for its memory without running Python code."""
+    if not _has_buffer(id(value)):
+        return False
+    return type(getattr(type(value), "__buffer__", None)) is not FunctionType
 
 
 @contextlib.contextmanager

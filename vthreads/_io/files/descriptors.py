@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from io import BytesIO
 from stat import S_ISBLK, S_ISCHR, S_ISFIFO, S_ISREG, S_ISSOCK
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from vthreads import _core
 from vthreads._core import (
@@ -70,7 +70,7 @@ def paced(fd: int, size: int, fn: Callable[..., T], *args: object) -> T:
         return on_disk(fd, fn, *args)
     if transfers.owed and current_host().is_carrier:
         transfers.pay()
-        return on_disk(fd, lambda: transfers.timed(fn, *args))
+        return cast("T", on_disk(fd, transfers.timed, fn, *args))
     return transfers.in_place(fn, *args)
 
 
