@@ -71,6 +71,24 @@ def test_a_sibling_runs_during_a_long_computation(package, together, prepare):
     assert overlaps[0] is not None
 
 
+def test_threads_that_use_numpy_keep_no_shadow_and_their_own_settings(package, together):
+    numpy, meeting = package("numpy"), threading.Barrier(2)
+    random, before = package("numpy.random"), status().kept_shadows
+
+    def divide(on_zero):
+        with numpy.errstate(divide=on_zero):
+            numpy.linalg.inv(random.default_rng(0).random((2, 2)))
+            meeting.wait()
+            assert status().kept_shadows <= before
+            meeting.wait()
+            try:
+                return (numpy.ones(1) / 0)[0]
+            except FloatingPointError:
+                return None
+
+    assert together(lambda: divide("raise"), lambda: divide("ignore")) == [None, numpy.inf]
+
+
 def test_pyzmq_receives_from_a_sibling(package, together):
     zmq = package("zmq")
     with zmq.Context() as context, context.socket(zmq.PAIR) as a, context.socket(zmq.PAIR) as b:

@@ -35,6 +35,22 @@ def test_the_symbols_of_an_extension_decide(extension):
     )
 
 
+@pytest.mark.skipif(sys.version_info < (3, 13), reason="needs PyMutex")
+def test_a_pymutex_is_a_lock(extension):
+    locking = extension("mutex", before="static PyMutex m; PyMutex_Lock(&m); PyMutex_Unlock(&m)")
+    assert verdict(locking) == (Kind.PER_CALL, "takes locks (PyMutex_Lock)")
+
+
+def test_an_extension_that_can_call_an_address_from_python_may_keep_state(extension):
+    jumping = extension("jumping", before="((void (*)(void))PyLong_AsVoidPtr(callback))()")
+    assert verdict(jumping) == (Kind.PER_THREAD, "takes addresses from Python (PyLong_AsVoidPtr)")
+
+
+def test_an_extension_that_has_yet_to_import_its_capsule_may_keep_state(extension):
+    lazy = extension("lazy", declarations="void *api;", before='api = PyCapsule_Import("a.api", 0)')
+    assert verdict(lazy).kind is Kind.PER_THREAD
+
+
 def test_thread_locals_count_through_a_chain_of_links(library, extension):
     library("libinner.so", THREAD_LOCAL, "-ftls-model=initial-exec")
     library("libouter.so", "int count(void); int outer(void) { return count(); }", "-linner")
@@ -58,6 +74,18 @@ def test_an_imported_capsule_counts_only_if_its_library_keeps_state(extension, m
     for name in ("user", "second_user"):  # The second is searched for the first one's pointer.
         assert importer(name, "provider.api").reason.startswith("imports a capsule of provider.so")
     assert importer("dates", "datetime.datetime_CAPI").kind is Kind.STATELESS
+
+
+@pytest.mark.parametrize(
+    ("version", "kind"), [("2.1.3", Kind.PER_THREAD), ("2.10.0", Kind.PER_CALL)]
+)
+def test_the_one_numpy_that_keeps_state_is_not_listed(
+    library, tmp_path, monkeypatch, version, kind
+):
+    (tmp_path / "numpy/_core").mkdir(parents=True)
+    path = library("numpy/_core/_multiarray_umath.so", THREAD_LOCAL)
+    monkeypatch.setitem(sys.modules, "numpy.version", types.SimpleNamespace(version=version))
+    assert verdicts.of(loaded.Library(path)).kind is kind
 
 
 def test_a_pointer_is_found_only_whole_and_within_the_span():
@@ -118,6 +146,9 @@ def test_the_interpreter_and_its_modules_are_recognised():
     ("name", "kind"),
     [
         ("lxml.etree", Kind.PER_THREAD),
+        ("cryptography.hazmat.bindings._rust", Kind.PER_THREAD),
+        ("numpy._core._multiarray_umath", Kind.PER_CALL),
+        ("numpy.linalg._umath_linalg", Kind.PER_CALL),
         ("markupsafe._speedups", Kind.STATELESS),
         ("psycopg_binary.pq", Kind.ADAPTED),
     ],

@@ -53,6 +53,12 @@ def holders() -> list[object]:
     return [*descendants([object]), *patching.tracked_objects()]
 
 
+def members_of(holder: object) -> list[object]:
+    """What a class or a module holds in its own namespace. No code of its own is run."""
+    base = type if issubclass(type(holder), type) else types.ModuleType
+    return list(vars(base)["__dict__"].__get__(holder).copy().values())
+
+
 def _words(address: int, count: int) -> list[int]:
     return capi.words(address, count).tolist()
 

@@ -44,7 +44,7 @@ def ungated() -> list[Ungated]:
     objects = pointers.holders()
     for holder in objects[:]:  # The collector does not know a callable that refers to nothing.
         if issubclass(type(holder), (type, types.ModuleType)):
-            objects += _members_of(holder)
+            objects += pointers.members_of(holder)
     libraries: dict[int, Library | None] = {}
     found = []
     for holder in {id(each): each for each in objects}.values():
@@ -54,11 +54,6 @@ def ungated() -> list[Ungated]:
             if library := libraries.get(address):
                 found.append(Ungated(library, _name_of(holder), pointer.field, _reason(pointer)))
     return found
-
-
-def _members_of(holder: object) -> list[object]:
-    base = type if issubclass(type(holder), type) else types.ModuleType
-    return list(vars(base)["__dict__"].__get__(holder).copy().values())
 
 
 def _class_of(holder: object) -> type:

@@ -17,7 +17,6 @@ from vthreads._os.loaded import Library
 
 _LARGEST_SEARCH = 1 << 20
 _OWN_BODY = 512  # A comparison so few bytes after a function's entry is taken for its own.
-_MARK_OF_CYTHON = "PyTraceBack_Here"  # Its modules import this under the limited API too.
 # On x86-64 this is `lea address(%rip), %register`, and soon afterwards a `cmp` of 64 bits.
 _COMPARISON = re.compile(
     rb"\x8d(?<=[\x48\x4c]\x8d)[\x05\x0d\x15\x1d\x25\x2d\x35\x3d]"
@@ -31,10 +30,7 @@ def compared_in(library: Library) -> dict[int, bool]:
     """Each such address, and whether it is compared only by the function itself."""
     found: dict[int, bool] = {}
     try:
-        if (
-            sum(map(len, library.code)) > _LARGEST_SEARCH
-            or _MARK_OF_CYTHON in library.read().imports
-        ):
+        if sum(map(len, library.code)) > _LARGEST_SEARCH or library.read().is_cython:
             return found
     except elf.ElfError:
         return found

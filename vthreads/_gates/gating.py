@@ -141,8 +141,33 @@ def _add_code(compiled: ModuleType, library: Library, loan: int) -> None:
 
 
 def _is_standard(path: str) -> bool:
-    """This spares a program that imports only such modules the reading of any library."""
-    return os.path.dirname(path).endswith("/lib-dynload")
+    """Whether this is a standard module that needs no gates.
+
+    Asking this first spares a program that imports only such modules the reading of any library.
+    """
+    folder, name = os.path.split(path)
+    return folder.endswith("/lib-dynload") and not verdicts.of_standard_module(name).needs_gate
+
+
+def gate_built_in(module: ModuleType) -> None:
+    """Gate a standard module that keeps state, if it is built into the interpreter.
+
+    Its code has no range of its own there, so each function that only it points to is one.
+    """
+    if hasattr(module, "__file__") or not (compiled := compiled_for(module.__name__)):
+        return
+    classes = pointers.classes_among(vars(module).values())
+    members = [member for owner in (module, *classes) for member in vars(owner).values()]
+    own = {pointer.address for each in members for pointer in pointers.held_by(each)}
+    related = set(map(id, pointers.descendants(classes)))
+    for kind in pointers.descendants([object]):
+        if id(kind) not in related:
+            for each in (kind, *pointers.members_of(kind)):
+                own.difference_update(pointer.address for pointer in pointers.held_by(each))
+    stand_ins.install_in_interpreter(compiled)
+    for address in own:
+        compiled.add_code(address, address + 1, _LOANS[Kind.PER_THREAD], False)
+    compiled.gate([module, *pointers.descendants(classes)])
 
 
 def _prepare(path: str) -> ModuleType | None:

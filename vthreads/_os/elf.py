@@ -52,6 +52,11 @@ class Elf(NamedTuple):
     def calls_cpython(self) -> bool:
         return any(name.startswith(("Py", "_Py")) for name in self.imports)
 
+    @property
+    def is_cython(self) -> bool:
+        """Cython's modules import this function, under the limited API too."""
+        return "PyTraceBack_Here" in self.imports
+
 
 def read(path: str) -> Elf:
     try:

@@ -78,7 +78,7 @@ class Library:
 _libraries: list[Library] = []  # in order of address
 _unmapped: dict[str, Library] = {}  # by path: those that `_MAPS` does not show
 _extensions: dict[str, Library] = {}  # by the path given to `named`; they are never unloaded
-_modules_seen: dict[str, int] = {}  # the ids of those that `_libraries` is known to account for
+_modules_seen: set[str] = set()  # the names of those that `_libraries` is known to account for
 
 
 def refresh() -> list[Library]:
@@ -124,11 +124,11 @@ def named(path: str) -> Library:
 def with_every_extension() -> list[Library]:
     """As `refresh`, which it spares if every third-party extension that is imported is known."""
     modules = sys.modules.copy()
-    new = {name: each for name, each in modules.items() if _modules_seen.get(name) != id(each)}
+    new = {name: modules[name] for name in modules.keys() - _modules_seen}
     paths = _extensions_among(new).values()
     if not _libraries or any(p not in _extensions and "/lib-dynload/" not in p for p in paths):
         refresh()
-    _modules_seen.update({name: id(each) for name, each in new.items()})
+    _modules_seen.update(new)
     return _libraries
 
 
@@ -179,6 +179,14 @@ def holding_interpreter() -> Library | None:
 def extension_modules() -> dict[str, str]:
     """The path of each imported extension module, by name. No code of any module is run."""
     return _extensions_among(sys.modules.copy())
+
+
+def namespaces_of_c_modules() -> Iterator[dict[str, object]]:
+    """A copy of that of each imported module which is built in or an extension."""
+    modules = sys.modules.copy()
+    for name in itertools.chain(sys.builtin_module_names, _extensions_among(modules)):
+        if issubclass(type(modules.get(name)), ModuleType):
+            yield _namespace_of(modules[name]).copy()
 
 
 def _extensions_among(modules: dict[str, ModuleType]) -> dict[str, str]:

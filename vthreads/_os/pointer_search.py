@@ -1,8 +1,9 @@
 """Searches the data of loaded libraries for pointers. Any thread may call in here."""
 
+import bisect
 import ctypes
+import itertools
 import struct
-import sys
 from collections.abc import Iterable, Iterator
 
 from vthreads._os.loaded import Library
@@ -10,7 +11,6 @@ from vthreads._os.loaded import Library
 _WORD = struct.calcsize("P")
 _HALF = ctypes.sizeof(ctypes.c_wchar)
 _TYPE_FIELD = object.__basicsize__ - _WORD  # This is where an object points to its type.
-_LOWER_BYTES = 3
 _LARGEST_SCAN = 1 << 22  # Beyond so many bytes, a data segment holds only buffers.
 
 _wmemchr = ctypes.PyDLL(None).wmemchr
@@ -41,7 +41,7 @@ def pointed_into(library: Library, extensions: Iterable[Library]) -> Iterator[Li
     extension modules may be given, since their memory is read and they are never unloaded.
     """
     spans = [span[-span.start % _WORD :][:_LARGEST_SCAN] for span in library.data()]
-    contents = b""
+    words: list[int] = []
     for other in extensions:
         if other is library or not other.code:
             continue
@@ -49,20 +49,21 @@ def pointed_into(library: Library, extensions: Iterable[Library]) -> Iterator[Li
         if likely and any(places_of(likely, span) for span in spans):
             yield other
             continue
-        contents = contents or b"".join(map(_whole_words_in, spans))
-        if found := _find_entry_point(other, contents):
+        words = words or sorted({*itertools.chain.from_iterable(map(_words_in, spans))})
+        if found := _find_entry_point(other, words):
             _last_entry_point[other] = found
             yield other
 
 
-def _whole_words_in(span: range) -> bytes:
-    return ctypes.string_at(span.start, len(span) - len(span) % _WORD)
+def _words_in(span: range) -> memoryview:
+    return memoryview(ctypes.string_at(span.start, len(span) - len(span) % _WORD)).cast("P")
 
 
-def _find_entry_point(library: Library, contents: bytes) -> int | None:
+def _find_entry_point(library: Library, words: list[int]) -> int | None:
+    """`words` are in order."""
     data = library.data()
-    extent = range(library.code[0].start, max(span.stop for span in library.code + data))
-    for address in _words_within(contents, extent):
+    start, stop = library.code[0].start, max(span.stop for span in library.code + data)
+    for address in words[bisect.bisect_left(words, start) : bisect.bisect_left(words, stop)]:
         if address in library:
             return address
         field = address + _TYPE_FIELD
@@ -72,17 +73,3 @@ def _find_entry_point(library: Library, contents: bytes) -> int | None:
         ):
             return address
     return None
-
-
-def _words_within(contents: bytes, span: range) -> Iterator[int]:
-    """It searches for the words' upper bytes, which is far quicker than reading every word."""
-    skipped = _LOWER_BYTES if sys.byteorder == "little" else 0
-    for upper in range(span.start >> 8 * _LOWER_BYTES, (span.stop >> 8 * _LOWER_BYTES) + 1):
-        wanted = upper.to_bytes(_WORD - _LOWER_BYTES, sys.byteorder)
-        # A search for bytes that end in zeros would stop at every zero.
-        wanted, found = wanted.rstrip(b"\0") or wanted, -1
-        while (found := contents.find(wanted, found + 1)) >= 0:
-            if (start := found - skipped) % _WORD == 0:
-                word = int.from_bytes(contents[start : start + _WORD], sys.byteorder)
-                if word in span:
-                    yield word
