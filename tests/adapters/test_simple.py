@@ -131,8 +131,11 @@ def test_a_small_call_does_not_wait_on_its_carrier_for_a_busy_compressor(alone, 
     assert len(compensated) == 2
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_the_table_has_no_misspelt_name():
     newer = {"_ZlibDecompressor", "autocommit", "getconfig", "setconfig"}
+    not_in_all_builds = {"_zstd", "_sha2", "_hmac", "_curses", "nis", "ossaudiodev"}
+    not_in_all_builds |= {"_xxsubinterpreters", "_interpreters", "_interpchannels"}
     optional = {
         "splice",
         "eventfd_read",
@@ -144,7 +147,7 @@ def test_the_table_has_no_misspelt_name():
         try:
             module = importlib.import_module(name)
         except ImportError:
-            assert name == "_zstd" or name.startswith("psycopg")
+            assert name in not_in_all_builds or name.startswith("psycopg")
             continue
         for where, names, _ in rows:
             if where not in newer:

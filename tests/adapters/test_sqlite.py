@@ -3,13 +3,14 @@
 import contextlib
 import gc
 import queue
+import re
 import sqlite3
 import threading
 import weakref
 
 import pytest
 
-from tests.support import PATIENCE, os_thread, program, results, until, until_parked
+from tests.support import PATIENCE, program, results, until, until_parked
 from vthreads._core import current_host
 from vthreads._libraries import sqlite_state
 
@@ -211,26 +212,35 @@ def test_a_function_may_wait_for_a_sibling_and_is_called_once_a_row(alone, conne
     alone(run).result(PATIENCE)
 
 
-def test_no_thread_is_switched_out_in_a_callback_that_a_view_hides(alone, connect, compensated):
-    seen = set()
-
-    def note(*args):
-        seen.add((os_thread(), current_host().is_carrier))
-        return 0
-
-    class Total:
-        step = finalize = note
+@pytest.mark.parametrize("query", ["hidden(n)", "hidden_total(n)", "min(n || '' COLLATE hidden)"])
+def test_a_callback_that_a_view_hides_may_wait_and_query(alone, connect, compensated, query):
+    on_carrier = []
 
     def run():
-        with connect() as db:
-            db.create_function("hidden", 1, note)
-            db.create_aggregate("hidden_total", 1, Total)
-            db.execute("CREATE TEMP VIEW v AS SELECT hidden_total(hidden(1))")
-            until_in_place(compensated, db.execute, "SELECT * FROM v")
-            return os_thread()
+        def ask(*args):
+            on_carrier.append(current_host().is_carrier)
+            alone(int).result(PATIENCE)
+            return db.execute(f"SELECT 0 AS new_{len(on_carrier)}").fetchone()[0]
 
-    assert (alone(run).result(PATIENCE), False) in seen
-    assert not any(switches for _, switches in seen)
+        class Total:
+            step, finalize = ask, int
+
+        with connect() as db:
+            db.create_function("hidden", 1, ask)
+            db.create_aggregate("hidden_total", 1, Total)
+            db.create_collation("hidden", ask)
+            db.execute(f"CREATE TEMP VIEW v AS SELECT {query} FROM t GROUP BY n > 0")
+            until_in_place(compensated, db.execute, statement := f"SELECT * FROM v AS {alias}")
+            db.execute("INSERT INTO t VALUES (1), (2)")
+            db.execute(statement).fetchall()
+            assert on_carrier[0]
+            on_carrier.clear()
+            for _ in range(30):
+                db.execute(statement)
+            assert on_carrier and not any(on_carrier)
+
+    alias = "_".join(re.findall(r"\w+", query)) + "_"  # What is learnt of a statement is shared.
+    alone(run).result(PATIENCE)
 
 
 def test_hooks_see_only_the_users_statements(alone, connect, compensated):

@@ -76,6 +76,9 @@ def executes(original: Call) -> Call:
             cursors.clear()
         cursors[id(cursor)] = statement
         try:
+            if statement.is_clean_up:
+                with Shield():
+                    return state.call(connection, statement.run, original, (cursor, *args))
             return state.call(connection, statement.run, original, (cursor, *args))
         except in_c.Error as error:
             # Our frames in the traceback would keep the cursor alive, and with it the statement.

@@ -1,65 +1,44 @@
-"""A user's SQL functions, aggregates and collations: no thread is switched out inside one.
+"""A user's SQL functions, aggregates and collations, which may wait or compute for long.
 
-A statement that names one is always compensated, so that it may wait as on any OS thread. But a
-view, a trigger or an index can hide one in a statement that runs in place, and there it is pinned.
+A statement that names one is always compensated. But a view, a trigger or an index can hide one in
+a statement that runs in place. If it waits there, its thread parks above SQLite's frames, as it
+does in the progress handler. The call is noted, and that statement is compensated from then on.
 """
 
 import functools
 
-from vthreads._core import Pinned
-from vthreads._io.calls import Call
+from vthreads._core import yield_if_overrun
+from vthreads._io.calls import Call, Policy
 from vthreads._libraries.sqlite import takes_turn
-from vthreads._libraries.sqlite_state import note_callback
+from vthreads._libraries.sqlite_state import ConnectionState, note_callback, state_of
 
 
-def _named_as(callback: Call, stand_in: Call) -> Call:
-    """Error reports name the callback."""
-    return functools.update_wrapper(stand_in, callback, updated=())
-
-
-def _pinned(callback: Call) -> Call:
+def _noted(callback: Call, state: ConnectionState) -> Call:
     def call(*args: object) -> object:
-        with Pinned():
-            return callback(*args)
+        state.called_back = True
+        if state.is_calling_in_place:
+            yield_if_overrun()
+        return callback(*args)
 
-    return _named_as(callback, call)
-
-
-class _PinnedAggregate:
-    def __init__(self, make: Call) -> None:
-        self._aggregate = _pinned(make)()
-
-    def __getattr__(self, name: str) -> Call:
-        return _pinned(getattr(self._aggregate, name))
+    return functools.update_wrapper(call, callback, updated=())  # Error reports name the callback.
 
 
-def _pinned_aggregate(make: Call) -> Call:
-    return _named_as(make, lambda: _PinnedAggregate(make))
+def defines(position: int, keyword: str) -> Policy:
+    """For a method whose argument at `position`, or with this name, SQLite will call."""
 
+    def policy(original: Call) -> Call:
+        in_turn = takes_turn(original)
 
-def _defines(original: Call, keyword: str, position: int, pin: Call) -> Call:
-    in_turn = takes_turn(original)
+        def call(connection: object, /, *args: object, **kwargs: object) -> object:
+            name, state = args[0] if args else kwargs.get("name"), state_of(connection)
+            if isinstance(name, str):
+                note_callback(name)
+            if len(args) > position and callable(callback := args[position]):
+                args = (*args[:position], _noted(callback, state), *args[position + 1 :])
+            elif callable(callback := kwargs.get(keyword)):
+                kwargs[keyword] = _noted(callback, state)
+            return in_turn(connection, *args, **kwargs)
 
-    def call(connection: object, /, *args: object, **kwargs: object) -> object:
-        name = args[0] if args else kwargs.get("name")
-        if isinstance(name, str):
-            note_callback(name)
-        if len(args) > position and callable(args[position]):
-            args = (*args[:position], pin(args[position]), *args[position + 1 :])
-        elif callable(kwargs.get(keyword)):
-            kwargs[keyword] = pin(kwargs[keyword])
-        return in_turn(connection, *args, **kwargs)
+        return call
 
-    return call
-
-
-def defines_function(original: Call) -> Call:
-    return _defines(original, "func", 2, _pinned)
-
-
-def defines_collation(original: Call) -> Call:
-    return _defines(original, "callback", 1, _pinned)
-
-
-def defines_aggregate(original: Call) -> Call:
-    return _defines(original, "aggregate_class", 2, _pinned_aggregate)
+    return policy

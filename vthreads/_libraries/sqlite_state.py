@@ -3,7 +3,7 @@
 A statement is compensated until it has been seen to be quick. In place, two things keep it from
 holding the carrier after all. The busy timeout is 0, and a statement that finds the database
 locked is tried again on a compensating carrier. A progress handler lets other threads run if the
-statement takes long.
+statement takes long. A statement that is seen to call the user's code is compensated for good.
 
 A connection's calls run on various OS threads, so C's `check_same_thread` is off and the check is
 made here. Threads take turns on a connection, since C would wait for its mutex on the carrier, or
@@ -14,6 +14,7 @@ import contextlib
 import functools
 import gc
 import re
+import sys
 import weakref
 from types import SimpleNamespace
 
@@ -32,6 +33,7 @@ from vthreads._sync.lock import RLock
 _BUSY = 5  # This is `SQLITE_BUSY`, the low byte of an error code.
 _STEPS_PER_LOOK = 100_000  # SQLite's virtual machine takes a few milliseconds for these.
 MOST_REMEMBERED = 4096
+_FOR_GOOD = sys.maxsize  # A pace that owes so many calls never runs one in place again.
 _LITERAL = r"'[^']*'|\b\d+\b"
 _READS = {"select", "values"}
 _REPEATABLE = {"insert", "update", "delete", "replace", "with", "begin", "commit", "end"}
@@ -44,7 +46,7 @@ in_c = SimpleNamespace()  # It holds the module's classes, and their unpatched m
 class _Statement:
     """What is known of the statements that differ only in their literals."""
 
-    __slots__ = ("all_rows", "attaches", "one_row", "run")
+    __slots__ = ("all_rows", "attaches", "is_clean_up", "one_row", "run")
 
     def __init__(self, text: str) -> None:
         words = re.findall(r"\w+", text.lower()) or [""]
@@ -56,6 +58,7 @@ class _Statement:
         self.one_row = Pace(1) if safe else None
         self.all_rows = Pace(1) if safe else None
         self.attaches = words[0] == "attach"
+        self.is_clean_up = words[0] in ("rollback", "release")  # No interrupt may prevent it.
 
 
 _callback_names: set[str] = set()
@@ -90,8 +93,10 @@ class ConnectionState:
 
     __slots__ = (
         "anchor",
+        "called_back",
         "cursors",
         "in_place",
+        "is_calling_in_place",
         "listing",
         "owner",
         "compensates",
@@ -108,6 +113,8 @@ class ConnectionState:
         self.in_place = False  # The connection is set up for calls in place.
         self.timeout: int | None = None  # This is the user's busy timeout, while C's is 0.
         self.anchor: object = None
+        self.is_calling_in_place = False
+        self.called_back = False  # The call in progress has run a function of the user's.
 
     def check_thread(self) -> None:
         ident = current_task().ident
@@ -158,24 +165,34 @@ class ConnectionState:
         fn: Call,
         args: tuple[object, ...],
     ) -> object:
+        # A callback's own queries must stay on the OS thread that holds SQLite's mutex.
+        on_carrier = on_carrier and not self.is_calling_in_place
         quick = on_carrier and pace is not None and not pace.owed and not self.compensates
         if quick and pace is not None and (self.in_place or self.set_up_in_place(connection)):
+            self.called_back = False
             began = monotonic()
             try:
+                self.is_calling_in_place = True
                 return fn(*args)
             except in_c.OperationalError as error:
                 if getattr(error, "sqlite_errorcode", 0) & 0xFF != _BUSY or not self.timeout:
                     raise
             finally:
+                self.is_calling_in_place = False
                 if monotonic() - began > SLOW:
                     pace.ended_late(began)
+                if self.called_back:
+                    pace.owed = _FOR_GOOD
         if self.timeout is not None:
             self.restore_settings(connection)
         if not on_carrier:
             return fn(*args)
         if pace is None:
             return blocking_unbounded(fn, *args)
+        self.called_back = False
         result = blocking_unbounded(pace.timed, fn, *args)
+        if self.called_back:
+            pace.owed = _FOR_GOOD
         pace.pay()  # This comes last, so that no thread runs it in place before it has been timed.
         return result
 

@@ -2,6 +2,9 @@
 
 To add one, add a row under its C module. A module is patched when it is imported, so nothing is
 imported here on its account. Names that this platform or version lacks are skipped.
+
+Every standard module that releases the GIL is here, or is patched by a neighbour of this file, or
+is gated, or releases it only for a moment. A test checks each interpreter's modules for that.
 """
 
 import functools
@@ -9,10 +12,13 @@ import os
 from collections.abc import Callable
 from types import ModuleType
 
+from vthreads._core import Shield
 from vthreads._cpython.patching import rebind, wrap
+from vthreads._gates import gating
+from vthreads._io.calls import Call, Policy
 from vthreads._io.files import locks, pace
 from vthreads._io.process import semaphores
-from vthreads._libraries import postgres, psycopg, simple, sqlite, sqlite_callbacks
+from vthreads._libraries import hashes, postgres, psycopg, simple, sqlite, sqlite_callbacks
 from vthreads._libraries.simple import method_works_from, waits, works, works_from
 from vthreads._patch.imports import when_imported
 
@@ -29,11 +35,59 @@ def _zlib_decompressor(zlib: ModuleType) -> type:
     return type(zlib.decompressobj())
 
 
+def _audio_device(ossaudiodev: ModuleType) -> type:
+    """The module does not export this class."""
+    return next(each for each in object.__subclasses__() if each.__name__ == "oss_audio_device")
+
+
+def _shielded(policy: Policy) -> Policy:
+    """For a call that is usually quick, and that no program expects an interrupt from."""
+
+    def shielded(original: Call) -> Call:
+        compensated = policy(original)
+
+        def call(*args: object, **kwargs: object) -> object:
+            with Shield():
+                return compensated(*args, **kwargs)
+
+        return call
+
+    return shielded
+
+
+_SHA3 = ("sha3_224", "sha3_256", "sha3_384", "sha3_512", "shake_128", "shake_256")
+_SHA2 = ("sha224", "sha256", "sha384", "sha512")
+_OPENSSL_HASHES = " ".join(f"openssl_{name}" for name in ("md5", "sha1", *_SHA2, *_SHA3))
+
+
+def _updates(*classes: str) -> list[Row]:
+    return [(name, "update", hashes.input_at(1)) for name in classes]
+
+
 CALLS: dict[str, list[Row]] = {
     "builtins": [("", "input", simple.reads_terminal)],
     os.name: [("", "system", waits), ("", "lockf", locks.by_lockf_command)],
-    "fcntl": [("", "flock lockf", locks.by_flags), ("", "fcntl", locks.by_fcntl_command)],
+    "fcntl": [
+        ("", "flock lockf", locks.by_flags),
+        ("", "fcntl", locks.by_fcntl_command),
+        ("", "ioctl", _shielded(waits)),
+    ],
     "termios": [("", "tcdrain tcsendbreak tcsetattr", waits)],
+    "_curses": [
+        ("window", "getch getkey get_wch getstr", waits),
+        ("window", "refresh", _shielded(waits)),  # It waits for a terminal that is full or stopped.
+    ],
+    "syslog": [("", "syslog", _shielded(waits))],
+    "ossaudiodev": [(_audio_device, "read write writeall sync flush close __exit__", waits)],
+    # These may ask a server, such as LDAP's.
+    "pwd": [("", "getpwnam getpwuid", _shielded(works))],
+    "grp": [("", "getgrnam getgrgid", _shielded(works))],
+    "nis": [("", "match cat", works)],
+    "_socket": [("", "getservbyname getservbyport getprotobyname", _shielded(works))],
+    # A subinterpreter's code is not patched, and cannot be switched out.
+    "_xxsubinterpreters": [("", "run_string", waits)],
+    "_interpreters": [("", "exec call run_string run_func", waits)],
+    "_interpchannels": [("", "send send_buffer", waits)],
     "_signal": [("", "pause sigwait sigwaitinfo sigtimedwait", waits)],
     "_multiprocessing": [
         ("SemLock", "acquire", semaphores.semaphore_acquire),
@@ -41,8 +95,26 @@ CALLS: dict[str, list[Row]] = {
         ("SemLock", "release __exit__", semaphores.semaphore_release),
         ("SemLock", "_is_mine", semaphores.semaphore_is_mine),
     ],
-    "_hashlib": [("", "pbkdf2_hmac", works_from(2000, 3, "iterations")), ("", "scrypt", works)],
+    "_hashlib": [
+        ("", "pbkdf2_hmac", works_from(2000, 3, "iterations")),
+        ("", "scrypt", works),
+        ("", _OPENSSL_HASHES, hashes.input_at(0)),
+        ("", "new hmac_new hmac_digest", hashes.input_at(1)),
+        *_updates("HASH", "HMAC"),
+    ],
+    "_blake2": _updates("blake2b", "blake2s"),
+    # `hashlib` falls back on these where OpenSSL lacks an algorithm.
+    "_md5": [("", "md5", hashes.input_at(0)), *_updates("MD5Type")],
+    "_sha1": [("", "sha1", hashes.input_at(0)), *_updates("SHA1Type")],
+    "_sha2": [
+        ("", " ".join(_SHA2), hashes.input_at(0)),
+        *_updates(*(f"{name.upper()}Type" for name in _SHA2)),
+    ],
+    "_sha3": _updates(*_SHA3),
+    "_hmac": [("", "new", hashes.input_at(1)), *_updates("HMAC")],
+    "binascii": [("", "crc32", hashes.input_at(0))],
     "zlib": [
+        ("", "crc32 adler32", hashes.input_at(0)),
         ("", "compress", works_from(64 * KB)),
         ("", "decompress", works_from(256 * KB)),
         (_zlib_compressor, "compress flush copy", method_works_from(64 * KB)),
@@ -73,12 +145,12 @@ CALLS: dict[str, list[Row]] = {
         ("Connection", "isolation_level autocommit", sqlite.commits_when_set),
         ("Connection", "close blobopen serialize deserialize load_extension", sqlite.compensates),
         ("Connection", "backup", sqlite.backs_up),
-        ("Connection", "create_function", sqlite_callbacks.defines_function),
-        ("Connection", "create_collation", sqlite_callbacks.defines_collation),
+        ("Connection", "create_function", sqlite_callbacks.defines(2, "func")),
+        ("Connection", "create_collation", sqlite_callbacks.defines(1, "callback")),
         (
             "Connection",
             "create_aggregate create_window_function",
-            sqlite_callbacks.defines_aggregate,
+            sqlite_callbacks.defines(2, "aggregate_class"),
         ),
         ("Connection", "set_authorizer set_progress_handler set_trace_callback", sqlite.observes),
         ("Connection", "setlimit", sqlite.compensates),
@@ -129,6 +201,7 @@ def _wait_in_python(waiting: ModuleType) -> None:
 # What a module needs besides its rows, and before them.
 _FIRST: dict[str, Callable[[ModuleType], None]] = {
     "_sqlite3": sqlite.start,
+    "_tkinter": gating.gate_built_in,
     "psycopg2._psycopg": postgres.start,
     "psycopg.waiting": _wait_in_python,
 }
@@ -139,6 +212,8 @@ FILE_CALLS: dict[str, list[Row]] = {
         ("", "stat lstat statvfs access readlink listdir scandir", pace.metadata.wrap),
         ("", "mkdir rmdir remove unlink rename replace link symlink", pace.metadata.wrap),
         ("", "chmod chown utime truncate ftruncate", pace.metadata.wrap),
+        ("", "fchmod fchown lchown fstatvfs mkfifo mknod posix_fadvise", pace.metadata.wrap),
+        ("", "getxattr setxattr listxattr removexattr", pace.metadata.wrap),
         ("", "sync posix_fallocate copy_file_range", works),
         ("", "splice eventfd_read", waits),
     ],
@@ -161,3 +236,4 @@ def install(files: bool) -> None:
     for table in (CALLS, FILE_CALLS) if files else (CALLS,):
         for name, rows in table.items():
             when_imported(name, functools.partial(_patch, rows))
+    when_imported("_hashlib", hashes.rehash_constructors)
