@@ -2,6 +2,7 @@
 
 import ctypes
 import operator
+import threading
 
 import pytest
 
@@ -258,3 +259,36 @@ def test_libraries_that_share_an_entry_point_each_get_what_they_need(folder, ext
 
     assert not keeps_a_shadow("per_call", "PyEval_RestoreThread(PyEval_SaveThread())")
     assert keeps_a_shadow("per_thread", "static volatile __thread int calls; calls++")
+
+
+@pytest.mark.parametrize(
+    "counter",
+    [
+        "static __thread long count; return ++count",
+        "long count = (long)pthread_getspecific(key) + 1;"
+        " pthread_setspecific(key, (void *)count); return count",
+    ],
+    ids=["variable", "key"],
+)
+def test_state_that_is_reached_through_a_library_without_any_is_the_threads_own(
+    folder,
+    extension,  # noqa: F811
+    alone,
+    counter,
+):
+    keeper = extension(
+        "keeper",
+        declarations=f"static pthread_key_t key; static long next(void) {{ {counter}; }}",
+        setup='pthread_key_create(&key, 0); PyModule_AddIntConstant(module, "next", (long)next)',
+    )
+    passer = extension(
+        "passer",
+        before="PyEval_RestoreThread(PyEval_SaveThread());"
+        " return PyLong_FromLong(((long (*)(void))PyLong_AsLong(callback))())",
+    )
+    meeting = threading.Barrier(3)
+
+    def count():
+        return [(passer.call(keeper.next), meeting.wait())[0] for _ in range(3)]
+
+    assert results([alone(count) for _ in range(3)]) == [[1, 2, 3]] * 3

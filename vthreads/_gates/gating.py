@@ -123,6 +123,8 @@ def _enrol(name: str, path: str) -> ModuleType | None:
             gated[library] = kind = max(verdict.kind, verdicts.of(library).kind)
             stand_ins.install_in_interpreter(compiled)
             stand_ins.install(compiled, library)
+            if kind is Kind.PER_THREAD:
+                stand_ins.watch_thread_locals(compiled, library)
             _add_code(compiled, library, _LOANS[kind])
     return compiled
 

@@ -1,4 +1,4 @@
-"""The CPython functions that the compiled part stands in for, in the libraries that import them.
+"""The functions that the compiled part stands in for, in the libraries that import them.
 
 Through them it learns when a library releases the GIL, and when it makes a class or a callable.
 """
@@ -27,9 +27,13 @@ _BY_ROLE = (
 )
 _ROLES = {name: role for role, names in enumerate(_BY_ROLE) for name in names.split()}
 _INTERPRETERS_ROLES = {"pthread_cond_signal": len(_BY_ROLE)}  # slots.c says why.
+_THREAD_LOCAL_CALLS = ("__tls_get_addr", "pthread_setspecific", "PyThread_tss_set")
+_THREAD_LOCAL_ROLES = {
+    name: role for role, name in enumerate(_THREAD_LOCAL_CALLS, len(_BY_ROLE) + 1)
+}
 
 linker = ctypes.PyDLL(None)
-_done: set[Library] = set()
+_done: set[tuple[Library, int]] = set()
 
 
 @functools.cache
@@ -42,15 +46,20 @@ def install(compiled: ModuleType, library: Library) -> None:
     _replace(compiled, library, _ROLES)
 
 
+def watch_thread_locals(compiled: ModuleType, library: Library) -> None:
+    """For a library that keeps state; thread_locals.c says why."""
+    _replace(compiled, library, _THREAD_LOCAL_ROLES)
+
+
 def install_in_interpreter(compiled: ModuleType) -> None:
     if interpreter := loaded.holding_interpreter():
         _replace(compiled, interpreter, _INTERPRETERS_ROLES)
 
 
 def _replace(compiled: ModuleType, library: Library, roles: dict[str, int]) -> None:
-    if library in _done:
+    if (library, id(roles)) in _done:
         return
-    _done.add(library)
+    _done.add((library, id(roles)))
     with contextlib.suppress(elf.ElfError):
         names = library.read().imports & roles.keys()
         for span in library.initialised_data() if names else ():

@@ -115,5 +115,7 @@ void *invoke(const Site *site, void **arguments) {
         site->entry(arguments[0], arguments[1], arguments[2], arguments[3], arguments[4]);
     if (opened_count)
         close_gates();
+    if (used_thread_locals && site->loan != LOAN_THREAD)
+        bind_for_thread_locals();
     return result;
 }
