@@ -12,7 +12,7 @@ import time
 import pytest
 
 import vthreads
-from tests.support import PATIENCE, results, until_parked
+from tests.support import PATIENCE, program, results, until_parked
 from vthreads._core import atomic, current_host
 
 
@@ -80,7 +80,7 @@ def test_a_new_local_is_blank_where_an_old_one_died_while_the_thread_waited(alon
         turn.wait()
         turn.wait()
     assert thread.result(PATIENCE) == [{"uses": 1}] * 50
-    assert len(addresses) < 50
+    assert len(addresses) < 50 or sys.version_info >= (3, 13)  # Later ones do not go by address.
 
 
 def test_dead_locals_do_not_gather_in_a_thread_that_lives_on(alone):
@@ -196,6 +196,132 @@ if sys.version_info >= (3, 12):
             assert results(threads) == [hook] * 10
         finally:
             threading.setprofile_all_threads(None)
+
+    def test_c_code_can_set_and_remove_a_hook_on_all_threads_with_nothing_patched():
+        @program
+        def _():
+            import ctypes
+            import sys
+
+            import vthreads
+            from tests.support import until_parked
+
+            def hook_after_a_wait():
+                vthreads.park()
+                return sys.getprofile()
+
+            def outcome(thread, change):
+                until_parked(thread)
+                change()
+                vthreads.unpark(thread)
+                return thread.result()
+
+            pointer = ctypes.c_void_p
+            ignore = ctypes.PYFUNCTYPE(ctypes.c_int, pointer, pointer, ctypes.c_int, pointer)(
+                lambda *event: 0
+            )
+            on_all, mark = ctypes.pythonapi.PyEval_SetProfileAllThreads, object()
+            hooked = vthreads.spawn(lambda: (sys.setprofile(lambda *_: None), hook_after_a_wait()))
+            assert outcome(hooked, lambda: on_all(None, None))[1] is None
+            plain = vthreads.spawn(hook_after_a_wait)
+            assert outcome(plain, lambda: on_all(ignore, ctypes.py_object(mark))) is mark
+            on_all(None, None)
+
+    def test_monitoring_sees_the_lines_of_a_frame_that_was_parked_when_it_began(alone):
+        lines, monitoring = [], sys.monitoring
+
+        def parked():
+            vthreads.park()
+            return "last line"
+
+        def on_line(code, line):
+            if code is parked.__code__:
+                lines.append(line - code.co_firstlineno)
+
+        thread = alone(parked)
+        until_parked(thread)
+        monitoring.use_tool_id(monitoring.DEBUGGER_ID, "test")
+        try:
+            monitoring.register_callback(monitoring.DEBUGGER_ID, monitoring.events.LINE, on_line)
+            monitoring.set_events(monitoring.DEBUGGER_ID, monitoring.events.LINE)
+            vthreads.unpark(thread)
+            thread.join()
+        finally:
+            monitoring.set_events(monitoring.DEBUGGER_ID, 0)
+            monitoring.free_tool_id(monitoring.DEBUGGER_ID)
+        assert lines[-1:] == [2]
+
+
+def test_current_exceptions_has_what_a_parked_thread_is_handling(start):
+    error = KeyError()
+
+    def handle():
+        try:
+            raise error
+        except KeyError:
+            vthreads.park()
+
+    def listed(thread):
+        entry = sys._current_exceptions()[thread.ident]
+        return entry if sys.version_info >= (3, 12) else entry[1]
+
+    threads = start(handle), start(vthreads.park)
+    try:
+        until_parked(*threads)
+        assert [listed(thread) for thread in threads] == [error, None]
+    finally:
+        for thread in threads:
+            vthreads.unpark(thread)
+
+
+@pytest.mark.parametrize("moment", ["exit", "fork"])
+def test_a_parked_threads_locals_are_finalized_where_an_os_threads_are(moment):
+    def script():
+        import contextvars
+        import os
+        import sys
+        import threading
+        import warnings
+
+        if sys.argv[2] == "virtual":
+            __import__("vthreads").patch_all()
+        warnings.simplefilter("ignore")
+        local, variable = threading.local(), contextvars.ContextVar("variable")
+        stored = threading.Event()
+
+        class Value:
+            def __del__(self, write=os.write):
+                write(1, b"finalized ")
+
+        def store(local):  # Its frame keeps the local itself alive.
+            local.value = Value()
+            variable.set(Value())
+            stored.set()
+            threading.Event().wait()
+
+        threading.Thread(target=store, args=[local], daemon=True).start()
+        stored.wait()
+        if sys.argv[1] == "fork":
+            os.waitpid(os.fork() or os._exit(0), 0)
+            os._exit(0)
+
+    on_os_thread, on_virtual = (program(script, moment, kind).stdout for kind in ("os", "virtual"))
+    assert on_virtual.count("finalized") >= on_os_thread.count("finalized") > 0
+
+
+def test_an_async_exception_reaches_a_parked_thread_with_nothing_patched():
+    @program
+    def _():
+        import ctypes
+
+        import vthreads
+        from tests.support import quiet, until_parked
+
+        thread = quiet().start(vthreads.park)
+        until_parked(thread)
+        arguments = ctypes.c_ulong(thread.ident), ctypes.py_object(KeyError)
+        assert ctypes.pythonapi.PyThreadState_SetAsyncExc(*arguments) == 1
+        thread.join()
 
 
 def test_current_frames_has_every_thread(start):

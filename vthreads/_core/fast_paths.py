@@ -16,6 +16,7 @@ from vthreads._core.task import DONE, GONE, QUEUED, STARTED, Host, Task
 from vthreads._core.waiter import Waiter
 from vthreads._cpython import dead_locals, fronts, gc_state, thread_state
 from vthreads._cpython.sections import call_out
+from vthreads._os import floating_point
 
 
 def _make_calls_on_mount(task: Task) -> None:
@@ -40,6 +41,7 @@ def start(compiled: ModuleType, objects: dict[str, object]) -> None:
         "MARK": thread_state._MARK,
         "QUEUED": QUEUED,
         "STARTED": STARTED,
+        "USUAL_MODE": floating_point.USUAL,
         "blank_task": Task(None, None, (), None, False, 0),
         "calls_on_mount": carrier._calls_on_mount,
         "collecting": memoryview(gc_state.in_progress),
@@ -61,5 +63,6 @@ def start(compiled: ModuleType, objects: dict[str, object]) -> None:
     fronts.put_in_front(join, compiled.path("join"))
     carrier.chain_in_c = compiled.path("chain")
     collector.unseen = lambda callback: [partial(compiled.call_unseen, callback)]
+    floating_point.mode = compiled.floating_point_mode
     hiding.untrack = compiled.untrack
     lingering.spin_in_c = compiled.linger

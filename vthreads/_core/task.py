@@ -94,6 +94,7 @@ class Task:
         "args",
         "carrier",
         "daemon",
+        "dictionary",
         "fn",
         "greenlet",
         "ident",
@@ -103,6 +104,7 @@ class Task:
         "permit",
         "registry",
         "scopes",
+        "sentinel",
         "since",
         "state",
         "target",
@@ -134,6 +136,9 @@ class Task:
         self.virtual = True
         self.scopes: Sequence[CancelScope] = ()  # They are outermost first. Any thread may remove.
         self.no_preemption = 0  # It counts the blocks that the thread is in.
+        # Once it has parked with locals, these lead to them, so that a fork or exit can free them.
+        self.dictionary: dict[object, object] | None = None
+        self.sentinel: object = None
         # Any thread may read these.
         self.state = NEW
         self.carrier: Host | None = None  # It is set when a virtual thread first mounts.

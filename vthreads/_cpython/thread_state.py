@@ -14,10 +14,10 @@ lists of objects being freed. The remaining fields belong to the OS thread, or a
 
 import ctypes
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from types import CellType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vthreads._cpython import capi, dead_locals
 from vthreads._cpython.layout import THREAD_STATE, THREAD_STATE_SIZE
@@ -40,6 +40,8 @@ _dictionary_address = capi.function("PyThreadState_GetDict", ctypes.c_void_p)
 _EVENT = TRACING + 1  # This int says which event a hook is handling. A debugger's jump needs it.
 _MARK = "vthreads.has_rare_fields"
 _any_marked = False
+_SHADOW = "vthreads.shadow"  # A thread keeps its C thread-locals while its dictionary has this key.
+NOTHING: Iterator[None] = iter(())  # `next(NOTHING, None)` raises an error that C has left set.
 
 _Data = tuple[int, int, int]  # The dictionary, and the key and sentinel of `threading.local`.
 _BLANK = (0, 0, 0)
@@ -56,6 +58,12 @@ class _Hooks(NamedTuple):
 Saved = tuple[_Data, _Hooks | None]
 
 
+def own_dictionary() -> dict[object, object]:
+    """Where C code keeps its data for the current thread."""
+    dictionary: dict[object, object] = capi.object_at(_dictionary_address())
+    return dictionary
+
+
 def mark_on_call(owner: object, name: str) -> None:
     """Patch a function that sets a field which `MovableState.in_use` does not cover."""
 
@@ -63,7 +71,7 @@ def mark_on_call(owner: object, name: str) -> None:
         def call(*args: object, **kwargs: object) -> None:
             global _any_marked
             if any(value is not None for value in (*args, *kwargs.values())):
-                _any_marked = capi.object_at(_dictionary_address())[_MARK] = True
+                _any_marked = own_dictionary()[_MARK] = True
             setter(*args, **kwargs)
 
         return call
@@ -130,7 +138,7 @@ class MovableState:
         if (strays := self._swap_data(data)) != _BLANK:
             self._release(strays)
         if dead_locals.CAN_REMAIN and data[0]:
-            dead_locals.sweep(capi.object_at(data[0]))
+            dead_locals.sweep(self._object_at(data[0]))
         if hooks is not None:
             self._put_hooks(hooks)
 
@@ -154,6 +162,11 @@ class MovableState:
         return _Hooks(pointers, loop, task, self.ints[_EVENT], origin_depth)
 
     def _put_hooks(self, hooks: _Hooks) -> None:
+        # A hook that was set on all threads is also on an idle carrier, and must not leak.
+        if self.words[TRACE_FUNCTION] not in (0, self.tripwire):
+            set_trace(None)
+        if self.words[PROFILE_FUNCTION]:
+            _setprofile(None)
         if hooks.loop is not None:
             asyncio = sys.modules["_asyncio"]
             asyncio._set_running_loop(hooks.loop)
@@ -175,9 +188,56 @@ class MovableState:
                 asyncio._set_running_loop(None)
 
     @atomic_step
-    def clear_data(self) -> None:
-        """Release an ending thread's locals. It runs their finalizers, so call it in no section."""
-        while (data := self._swap_data(_BLANK)) != _BLANK:
+    def _object_at(self, address: int) -> Any:
+        """As `capi.object_at`, but quicker, and with None for NULL."""
+        if not address:
+            return None
+        self._cell_word[0] = address
+        found = self._cell.cell_contents
+        self._cell_word[0] = 0
+        return found
+
+    def storage(self) -> tuple[dict[object, object] | None, object]:
+        """The dictionary, and the sentinel whose death tells each `threading.local` of the end."""
+        return self._object_at(self.words[_DICTIONARY]), self._object_at(self._local[1])
+
+    # These end a thread. Those that release anything run finalizers, so call them in no section.
+
+    @atomic_step
+    def has_locals(self) -> bool:
+        dictionary = self._object_at(self.words[_DICTIONARY]) or {}
+        return bool(self._local[1]) or len(dictionary) > (_SHADOW in dictionary)
+
+    @atomic_step
+    def release_locals(self) -> None:
+        """The dictionary stays in place meanwhile, so that finalizers find the thread's shadow."""
+        local = self._local
+        key, sentinel = local[0], local[1]
+        local[0] = local[1] = 0
+        self._release((0, key, sentinel))
+        for name in list(self._object_at(self.words[_DICTIONARY]) or ()):
+            if type(name) is not str or name != _SHADOW:
+                self._drop(name)
+
+    @atomic_step
+    def release_shadow(self) -> None:
+        if self.words[_DICTIONARY]:
+            self._drop(_SHADOW)
+
+    @atomic_step
+    def _drop(self, name: object) -> None:
+        try:
+            self._object_at(self.words[_DICTIONARY]).pop(name, None)
+            next(NOTHING, None)
+        except BaseException:  # A C destructor has left it set, and CPython would drop it too.
+            pass
+
+    @atomic_step
+    def blank(self) -> None:
+        """Anything that is still stored is leaked, since its finalizers may only store more."""
+        is_leaked = self.has_locals()
+        data = self._swap_data(_BLANK)
+        if not is_leaked:
             self._release(data)
 
     @atomic_step

@@ -9,7 +9,7 @@ in the tripped code, or None.
 import contextlib
 import ctypes
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from opcode import opmap
 from types import CodeType, FrameType
 
@@ -150,6 +150,14 @@ if sys.version_info >= (3, 12):
             if make := _unshared.pop(name, None):
                 wrap(_monitoring, name, make)
 
+    def instrument(codes: Iterable[CodeType]) -> None:
+        """Bring code up to date with every tool's events, as any change to its own events does."""
+        if (tool := _borrow_tool()) is not None:
+            for code in codes:
+                events = _monitoring.get_local_events(tool, code)
+                _monitoring.set_local_events(tool, code, events ^ _monitoring.events.PY_START)
+                _monitoring.set_local_events(tool, code, events)
+
     def _is_worth_wiring(code: CodeType) -> bool:
         """The runtime's own code is brief, and is mostly run inside sections."""
         return not is_marked(code) and not code.co_filename.startswith(PACKAGE)
@@ -193,6 +201,9 @@ else:
     )
     _CALL, _LINE, _OPCODE = 0, 2, 7
     _JUMP_TO_ITSELF = bytes([opmap["JUMP_BACKWARD"], 1])
+
+    def instrument(codes: Iterable[CodeType]) -> None:
+        """Hooks need no change to the code here."""
 
     def _jumps_to_itself(frame: FrameType) -> bool:
         """`while True: pass`, on one line, is such a jump. It makes no line events."""

@@ -4,25 +4,22 @@ import signal
 import sys
 import time
 from collections.abc import Callable
-from functools import partial
 from types import FrameType
 
 from vthreads._config import PACKAGE
 from vthreads._core import (
-    call_on_mount,
+    Task,
     carrier_of,
-    current_task,
     innermost_frames,
     known_hosts,
     parked_frame,
     runtime,
     shadows,
 )
-from vthreads._cpython import async_exceptions
+from vthreads._cpython import tracking
 from vthreads._cpython.patching import wrap
-from vthreads._cpython.thread_state import mark_on_call, set_trace
+from vthreads._cpython.thread_state import mark_on_call
 from vthreads._cpython.threads import stdlib
-from vthreads._errors import Interrupted
 from vthreads._os.unpatched import get_ident
 from vthreads._patch.imports import when_imported
 from vthreads._threads.process import is_runtimes_own
@@ -49,6 +46,30 @@ def _current_frames(original: Callable[[], dict[int, FrameType]]) -> Callable[..
         return found
 
     return current_frames
+
+
+def _current_exceptions(original: Callable[[], dict[int, object]]) -> Callable[..., object]:
+    def current_exceptions() -> dict[int, object]:
+        found = {task.ident: _as_listed(_parked_exception(task)) for task in runtime.tasks()}
+        hosts, running = known_hosts(), original()
+        # A shadow goes last, since its caller's carrier does not know what a callback is handling.
+        for os_ident in sorted(running, key=shadows.callers_among(running).__contains__):
+            found[hosts[os_ident].task.ident if os_ident in hosts else os_ident] = running[os_ident]
+        return {ident: found[ident] for ident in sys._current_frames() if ident in found}
+
+    return current_exceptions
+
+
+def _parked_exception(task: Task) -> BaseException | None:
+    """The exception that a parked thread is handling is the only one that its greenlet holds."""
+    held = tracking.referents(task.greenlet) if parked_frame(task) else []
+    return next((each for each in held if isinstance(each, BaseException)), None)
+
+
+def _as_listed(error: BaseException | None) -> object:
+    if sys.version_info >= (3, 12):
+        return error
+    return (None, None, None) if error is None else (type(error), error, error.__traceback__)
 
 
 def _on_os_thread(original: Callable[..., object]) -> Callable[..., object]:
@@ -80,40 +101,11 @@ def _pthread_kill(original: Callable[..., object]) -> Callable[..., object]:
     return pthread_kill
 
 
-def _on_all_threads(
-    original: Callable[..., None], setter: Callable[..., None]
-) -> Callable[[object], None]:
-    def set_everywhere(hook: object, /) -> None:
-        original(hook)
-        for task in runtime.tasks():
-            if task.carrier is not None and task is not current_task():
-                call_on_mount(task, partial(setter, hook))
-
-    return set_everywhere
-
-
-def _set_async_exception(ident: int, error: async_exceptions.Error | None) -> bool:
-    """A virtual thread gets the exception at its next wait or preemption."""
-    task = runtime.find(ident)
-    if task is None:
-        return False
-    if error is None:
-        if task.interruption is not Interrupted:
-            task.interruption = None
-    elif task is current_task():
-        raise error
-    else:
-        task.interrupt(error)
-    return True
-
-
 def install() -> None:
-    wrap(sys, "_settraceallthreads", partial(_on_all_threads, setter=set_trace))
-    wrap(sys, "_setprofileallthreads", partial(_on_all_threads, setter=sys.setprofile))
     mark_on_call(sys, "set_asyncgen_hooks")
     mark_on_call(sys, "set_coroutine_origin_tracking_depth")
     when_imported("_asyncio", lambda module: mark_on_call(module, "_set_running_loop"))
-    async_exceptions.intercept(_set_async_exception)
     wrap(sys, "_current_frames", _current_frames)
+    wrap(sys, "_current_exceptions", _current_exceptions)
     wrap(signal, "pthread_kill", _pthread_kill)
     wrap(time, "pthread_getcpuclockid", _on_os_thread)

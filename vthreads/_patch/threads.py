@@ -120,7 +120,7 @@ def install(virtual: bool, platform_threads: tuple[str, ...]) -> None:
         ):
             launch.start_platform(self)
         else:
-            launch.start_virtual(self)
+            launch.start_in_order(self)
 
     replace(_thread, "stack_size", stack_size)
     replace(_thread, "get_ident", _current_ident)
@@ -130,6 +130,7 @@ def install(virtual: bool, platform_threads: tuple[str, ...]) -> None:
     wrap(_thread, "_get_main_thread_ident", _main_ident)
     rebind(threading.Thread, "_vthreads_task", None)
     rebind(threading.Thread, "_vthreads_interrupted", False)
+    rebind(threading.Thread, "_vthreads_starter", None)
     replace(threading.Thread, "join", launch.join)
     if virtual:
         replace(threading.Thread, "is_alive", launch.is_alive)

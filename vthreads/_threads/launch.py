@@ -14,10 +14,21 @@ from collections.abc import Callable
 from typing import Any
 
 from vthreads import _core
-from vthreads._core import Pool, Task, TaskState, atomic, current_host, next_ident, runtime
+from vthreads._core import (
+    Pool,
+    Shield,
+    Task,
+    TaskState,
+    Waiter,
+    atomic,
+    current_host,
+    next_ident,
+    runtime,
+)
 from vthreads._cpython.thread_state import set_trace
 from vthreads._cpython.threads import INHERITS_CONTEXT, given_context, stdlib
 from vthreads._errors import Interrupted, Serialized, interruption, is_forced
+from vthreads._os.unpatched import monotonic
 from vthreads._sync import waits
 from vthreads._sync.lock import deadline_of
 from vthreads._threads.inheritance import first_context
@@ -26,6 +37,7 @@ STARTED = threading.Event()  # It stands in for each started thread's own, which
 STARTED.set()
 _INTERRUPTED = "_vthreads_interrupted"  # This field notes an interrupt from before the start.
 _DONE = TaskState.DONE
+_LONGEST_START = 1.0  # The carriers may be held by threads that are waiting for the starter.
 
 start_platform = atomic(threading.Thread.start)
 _join_platform = threading.Thread.join
@@ -70,11 +82,50 @@ def _run(thread: threading.Thread, context: contextvars.Context | None) -> None:
     try:
         if context is not None or stdlib._trace_hook or stdlib._profile_hook:
             enter(context)
+        if thread._vthreads_starter is not None:  # type: ignore[attr-defined]
+            _wake_starter(thread)
         thread.run()
     except BaseException as error:
         if hasattr(type(thread), "_vthreads_fail"):
             raise
         report(thread, error)
+
+
+@atomic
+def _wake_starter(thread: Any) -> None:
+    starter, thread._vthreads_starter = thread._vthreads_starter, None
+    starter.wake()
+
+
+def start_in_order(thread: Any) -> None:
+    """Start a thread, and if it was given no arguments, wait until it has begun.
+
+    `threading` always waits, and programs lean on that without knowing it: a thread whose target is
+    `lambda: use(i)` reads `i` before its starter's loop has gone on. The wait would cost a server a
+    fifth of its speed or more, but servers pass their threads what they need.
+    """
+    if _is_empty(getattr(thread, "_args", ())) and _is_empty(getattr(thread, "_kwargs", ())):
+        _start_and_wait(thread)
+    else:
+        start_virtual(thread)
+
+
+def _is_empty(arguments: object) -> bool:
+    return type(arguments) in (tuple, list, dict) and not arguments
+
+
+@atomic
+def _start_and_wait(thread: Any) -> None:
+    host = current_host()
+    if not thread._initialized or thread._ident is not None or host.task.no_preemption:
+        return start_virtual(thread)
+    waiter = thread._vthreads_starter = Waiter(host, "a new thread to begin")
+    try:
+        start_virtual(thread)
+        with Shield():
+            waiter.wait(monotonic() + _LONGEST_START)
+    finally:
+        waiter.cancel()
 
 
 @atomic

@@ -18,7 +18,7 @@ from vthreads._cpython import patching, sections, signals, threads
 from vthreads._cpython.threads import stdlib
 from vthreads._os import unpatched
 from vthreads._os.unpatched import get_ident
-from vthreads._threads import garbage, launch
+from vthreads._threads import garbage, launch, thread_walks
 from vthreads._threads.thread import Thread
 
 Stage = lifecycle.Stage
@@ -178,6 +178,7 @@ def install() -> None:
     patching.wrap(resource, "prlimit", _heeding_limits)
     signals.install()
     garbage.install()
+    thread_walks.install()
     if stdlib._SHUTTING_DOWN:  # It is too late for `_shutdown`, so be the first hook to run.
         atexit.register(_wait_for_threads)
 

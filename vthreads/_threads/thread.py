@@ -91,6 +91,8 @@ class Thread(threading.Thread, Generic[T_co]):
 
     _vthreads_task: Task | None = None
     _vthreads_interrupted = False
+    _vthreads_in_order = False  # It is true unless a builder has made the thread.
+    _vthreads_starter = None
     _vthreads_value: object = None
     _vthreads_error: BaseException | None = None
     _vthreads_handler: Handler | None = None
@@ -113,6 +115,7 @@ class Thread(threading.Thread, Generic[T_co]):
         **options: object,
     ) -> None:
         super().__init__(group, target, name, args, kwargs, daemon=daemon, **options)
+        self._vthreads_in_order = True
 
     @staticmethod
     def of_virtual() -> "Builder":
@@ -128,7 +131,9 @@ class Thread(threading.Thread, Generic[T_co]):
     ofPlatform = of_platform  # noqa: N815
 
     def start(self) -> None:
-        if self._vthreads_virtual:
+        if self._vthreads_in_order:
+            launch.start_in_order(self)
+        elif self._vthreads_virtual:
             launch.start_virtual(self, self._vthreads_pool, self._vthreads_inherit)
         else:
             _start_platform(self)

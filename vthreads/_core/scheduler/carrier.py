@@ -26,7 +26,7 @@ from vthreads._core import lifecycle, lingering, notices
 from vthreads._core.current import hosts
 from vthreads._core.monitor import collector
 from vthreads._core.monitor.standby import standby
-from vthreads._core.scheduler import memory
+from vthreads._core.scheduler import ending, memory
 from vthreads._core.scheduler.delays import Delays
 from vthreads._core.scheduler.reactor import Reactor
 from vthreads._core.scheduler.run_queues import PREEMPTED, READY, UNSTARTED, Preempted, RunQueues
@@ -36,9 +36,8 @@ from vthreads._cpython import gc_heads, gc_state, sections
 from vthreads._cpython.fronts import DECLINED
 from vthreads._cpython.sections import INSIDE, atomic_step, call_out
 from vthreads._cpython.thread_state import MovableState
-from vthreads._cpython.tracking import is_tracked, track
 from vthreads._cpython.tripwire import Tripwire
-from vthreads._os import unpatched
+from vthreads._os import floating_point, unpatched
 from vthreads._os.unpatched import get_ident, get_native_id, monotonic, os
 
 _LIGHT_SLEEP = 0.005  # A carrier that is idle for longer dozes, and lets the monitor sleep too.
@@ -172,6 +171,8 @@ class Carrier(Host):
                 return unpatched.sleep(_SHORTAGE_PAUSE)  # The caller will look again.
         thread_state = self.thread_state
         a, b, c, d, e = thread_state.in_use
+        if d or e:
+            task.dictionary, task.sentinel = thread_state.storage()
         saved = thread_state.take() if a or b or c or d or e else None
         section = thread_state.section[0]
         now = task.since = self.mounted_at = monotonic()
@@ -215,7 +216,7 @@ class Carrier(Host):
         worker = getcurrent()  # This reference also saves a parked task from `GreenletExit`.
         unstarted, hub, thread_state = self.queues.unstarted, self.hub, self.thread_state
         section, in_use = thread_state.section, thread_state.in_use
-        profiled, traced, has_generator_hooks, has_dictionary, has_locals = in_use
+        profiled, traced, has_generator_hooks, has_dictionary, _ = in_use
         has_peers = self.pool.settings.parallelism > 1
         while True:
             try:
@@ -255,22 +256,17 @@ class Carrier(Host):
                     _report(task, error)
                 if profiled or traced or has_generator_hooks or has_dictionary:
                     thread_state.clear_hooks()
-                # Finalizers run here and may block, so the task is still mounted and alive.
                 section[0] = 0
-                task.fn = task.target = worker.gr_context = None
-                task.args = ()
-                if has_dictionary or has_locals:
-                    thread_state.clear_data()
-                if not is_tracked(task):  # It was hidden from the collector while it was parked.
-                    track(task, task if task.thread is None else task.thread)
-                task.thread = None
-                if has_dictionary or has_locals:  # The result's finalizer has left some more.
-                    thread_state.clear_data()
+                ending.let_go(task, worker, thread_state)
                 if self.state is GONE:
                     _end_forked_process(task)
                 if profiled or traced:
                     thread_state.suspend_hooks()
                 section[0] = INSIDE
+                if profiled or traced or has_generator_hooks:  # A finalizer has set one.
+                    thread_state.clear_hooks()
+                if _calls_on_mount:
+                    _calls_on_mount.pop(task, None)
                 task.greenlet = hub  # A stale entry in `ready` must lead somewhere harmless.
                 self.task = self.idle_task
                 del task.registry[task.ident]
@@ -323,6 +319,7 @@ class Carrier(Host):
         sections.stay_inside()
         self.hub = self.idle_task.greenlet = getcurrent()
         self.thread_state = MovableState()
+        floating_point.restore_usual()
         self.top_of_stack = gc_heads.stack_pointer()
         self.idle_task.ident = ident = get_ident()
         self.native_id = get_native_id()

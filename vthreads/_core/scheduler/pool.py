@@ -22,7 +22,7 @@ from vthreads._core.task import GONE, QUEUED, Host, Task
 from vthreads._cpython import interpreter
 from vthreads._cpython.sections import atomic
 from vthreads._cpython.tripwire import Tripwire
-from vthreads._os import unpatched
+from vthreads._os import floating_point, unpatched
 from vthreads._os.unpatched import monotonic
 
 _LONG_TURN = 0.001
@@ -119,6 +119,8 @@ class Pool:
             self._check_room()
         if self.pinning_targets:
             carrier = self._carrier_of_its_own(task) or carrier
+        if floating_point.mode() != floating_point.USUAL and task.fn is not None:
+            task.fn = floating_point.in_present_mode(task.fn)
         registry[task.ident] = task
         task.state = QUEUED
         self._hand(task, carrier)

@@ -13,26 +13,31 @@ static bool is_blank(PyThreadState *state) {
              state->async_gen_firstiter);
 }
 
-/* Finalizers run here and may block, so this leaves the section. */
+/* `ending.let_go`. Finalizers run here and may block, so this leaves the section. */
 static bool let_go(const Caller *caller, PyObject *worker) {
+    PyThreadState *state = caller->state;
     PyObject *task = caller->task;
-    leave_section(caller->state, 0);
+    leave_section(state, 0);
     SET(task, Task_fn, Py_None);
     SET(task, Task_target, Py_None);
-    if (caller->state->context && PyObject_SetAttr(worker, name.gr_context, Py_None) < 0)
-        PyErr_Clear();
     SET(task, Task_args, the.nothing);
-    if (is_blank(caller->state))
+    if (is_blank(state) && state->context && !PyErr_Occurred())
+        PyObject_SetAttr(worker, name.gr_context, Py_None);
+    if (is_blank(state))
         SET(task, Task_thread, Py_None);
-    enter_section(caller->state);
-    return is_blank(caller->state) && PEEK(caller->carrier, Host_state) != the.GONE;
+    if (PyErr_Occurred())
+        PyErr_Clear();
+    enter_section(state);
+    return is_blank(state) && !state->context && is_in_usual_mode() &&
+           !PyDict_GET_SIZE(the.calls_on_mount) && PEEK(caller->carrier, Host_state) != the.GONE;
 }
 
 /* End the current task, mount the next unstarted one, and return that. */
 PyObject *fast_chain(const Caller *caller, PyObject *const *args) {
     PyObject *carrier = caller->carrier, *task = caller->task;
     PyObject *unstarted = PEEK(PEEK(carrier, Carrier_queues), RunQueues_unstarted);
-    if (!Py_SIZE(unstarted) || !is_blank(caller->state) || !let_go(caller, args[0]))
+    if (!Py_SIZE(unstarted) || !is_blank(caller->state) || is_cancellable(task) ||
+        !let_go(caller, args[0]))
         return DECLINED;
     double now = monotonic(), took = now - PyFloat_AS_DOUBLE(PEEK(carrier, Carrier_mounted_at));
     bool has_parked = PEEK(task, Task_greenlet);

@@ -17,7 +17,8 @@
 #define FIELDS(X) \
     X(Task, args) X(Task, carrier) X(Task, daemon) X(Task, fn) X(Task, greenlet) X(Task, ident) \
     X(Task, interruption) X(Task, joiners) X(Task, registry) X(Task, scopes) X(Task, since) \
-    X(Task, state) X(Task, target) X(Task, thread) X(Task, waiter) \
+    X(Task, state) X(Task, target) X(Task, thread) X(Task, waiter) X(Task, dictionary) \
+    X(Task, sentinel) \
     X(Host, ready) X(Host, sleeping) X(Host, state) X(Host, task) \
     X(Carrier, hub) X(Carrier, hub_due) X(Carrier, idle_task) X(Carrier, idle_workers) \
     X(Carrier, mounted_at) X(Carrier, pool) X(Carrier, queues) X(Carrier, reactor) \
@@ -37,7 +38,8 @@
     X(blank_task) X(ident_batches) X(ident_count) X(ident_in_new_batch) \
     X(threading) X(run_thread) X(run_with) X(take_early_interrupt) \
     X(queue_put) X(queue_get) X(queue_size) X(withdraw) X(fileno) X(timeout_in_c) X(send_rest) \
-    X(always_inherited) X(MARK) X(BRIEF) X(DONE) X(nothing) X(Dummy) X(sweep_dead_locals)
+    X(always_inherited) X(MARK) X(BRIEF) X(DONE) X(nothing) X(Dummy) X(sweep_dead_locals) \
+    X(USUAL_MODE)
 
 /* The names of other attributes. */
 #define NAMES(X) \
@@ -166,6 +168,10 @@ int wake_first(PyObject *waiters, PyObject *value);
 int take(PyObject *lock, PyObject *task);
 int unlock(PyObject *lock);
 int unlock_reentrant(PyObject *lock, PyObject *task);
+
+/* floating_point.c */
+bool is_in_usual_mode(void);
+PyObject *floating_point_mode(PyObject *module, PyObject *nothing);
 
 /* linger.c */
 PyObject *linger(PyObject *module, PyObject *seconds);

@@ -64,7 +64,8 @@ static int queue_here(PyObject *carrier, PyObject *task) {
 
 static bool can_start(const Caller *caller) {
     return PEEK(caller->task, Task_carrier) == caller->carrier &&
-           !PyList_GET_SIZE(the.always_inherited) && stays_here(caller->carrier);
+           !PyList_GET_SIZE(the.always_inherited) && is_in_usual_mode() &&
+           stays_here(caller->carrier);
 }
 
 static bool attribute_is(PyObject *object, PyObject *key, PyObject *expected) {

@@ -105,6 +105,10 @@ static int switch_away(const Caller *caller, PyObject *waiter, PyObject *deadlin
 
     int section = state->tracing;
     Locals own = swap_locals(state, (Locals){0});
+    if (own.dictionary && PEEK(task, Task_dictionary) != own.dictionary)
+        SET(task, Task_dictionary, own.dictionary);
+    if (own.sentinel && PEEK(task, Task_sentinel) != own.sentinel)
+        SET(task, Task_sentinel, own.sentinel);
     Owned next = successor(carrier, now);
     int outcome = next ? discard(PyGreenlet_Switch((PyGreenlet *)next, NULL, NULL)) : -1;
     if (PEEK(carrier, Host_task) != task)
