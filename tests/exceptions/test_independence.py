@@ -73,7 +73,7 @@ def test_the_runtimes_threads_run_no_code_of_a_target_or_a_thread():
     class Target(metaclass=Meta):
         __getattr__ = __repr__ = __hash__ = record
 
-        def __call__(self):
+        def __call__(self, argument):
             with vthreads._core.Pinned():  # This holds the carrier as an unknown C call would.
                 released.wait()
 
@@ -83,7 +83,7 @@ def test_the_runtimes_threads_run_no_code_of_a_target_or_a_thread():
 
     released = threading.Event()
     with vthreads.Scheduler(1) as scheduler:
-        thread = Named(target=Target(), name="named")
+        thread = Named(target=Target(), name="named", args=[True])
         quiet().scheduler(scheduler).start(thread.start).join()
         try:
             until(lambda: scheduler._pool.counts["pins"])

@@ -108,6 +108,7 @@ class _StackSize:
 
 def install(virtual: bool, platform_threads: tuple[str, ...]) -> None:
     stack_size = _StackSize()
+    launch.are_waits_patched = True
 
     def start(self: threading.Thread) -> None:
         if (

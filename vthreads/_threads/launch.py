@@ -39,6 +39,9 @@ _INTERRUPTED = "_vthreads_interrupted"  # This field notes an interrupt from bef
 _DONE = TaskState.DONE
 _LONGEST_START = 1.0  # The carriers may be held by threads that are waiting for the starter.
 
+# Until this is true, a new thread's first wait could hold the carrier that its starter is on.
+are_waits_patched = False
+
 start_platform = atomic(threading.Thread.start)
 _join_platform = threading.Thread.join
 _platform_is_alive = threading.Thread.is_alive
@@ -117,7 +120,9 @@ def _is_empty(arguments: object) -> bool:
 @atomic
 def _start_and_wait(thread: Any) -> None:
     host = current_host()
-    if not thread._initialized or thread._ident is not None or host.task.no_preemption:
+    # A simulation explores this race, like any other that OS threads usually win.
+    may_wait = not host.task.no_preemption and _core.current_director() is None
+    if not may_wait or not thread._initialized or thread._ident is not None:
         return start_virtual(thread)
     waiter = thread._vthreads_starter = Waiter(host, "a new thread to begin")
     try:

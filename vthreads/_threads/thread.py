@@ -91,7 +91,7 @@ class Thread(threading.Thread, Generic[T_co]):
 
     _vthreads_task: Task | None = None
     _vthreads_interrupted = False
-    _vthreads_in_order = False  # It is true unless a builder has made the thread.
+    _vthreads_in_order = False  # A builder's threads need not keep `threading`'s order.
     _vthreads_starter = None
     _vthreads_value: object = None
     _vthreads_error: BaseException | None = None
@@ -115,7 +115,7 @@ class Thread(threading.Thread, Generic[T_co]):
         **options: object,
     ) -> None:
         super().__init__(group, target, name, args, kwargs, daemon=daemon, **options)
-        self._vthreads_in_order = True
+        self._vthreads_in_order = launch.are_waits_patched
 
     @staticmethod
     def of_virtual() -> "Builder":
