@@ -1,8 +1,12 @@
 """Memory, and how costs change when counts grow tenfold. Times include garbage collection."""
 
+import ast
 import asyncio
 import contextlib
 import gc
+import importlib
+import inspect
+import json
 import queue
 import socket
 import threading
@@ -166,6 +170,35 @@ def giving_up(run: Run) -> Figures:
 
     ways = _ways_to_wait(run)
     return {f"{kind}, µs each": run.call(seconds, ways[kind]) / count * 1e6 for kind in _KINDS}
+
+
+class _Cycle:
+    def __init__(self) -> None:
+        self.cycle = self
+
+
+@benchmark(
+    "Work that allocates much",
+    ["vthreads", "threads"],
+    *[Ahead("threads", 1 / 1.1, f"{kind}, ms") for kind in ("cycles", "JSON", "syntax trees")],
+)
+def allocating(run: Run) -> Figures:
+    """In a started thread. Both peers have the same modules loaded, and so the same heap."""
+    importlib.import_module("vthreads")
+    count = run.size(100_000, 1000)
+    document = json.dumps([{"rows": [1, 2, {"cells": []}]}] * (count // 4))
+    source = inspect.getsource(inspect)
+    kinds: dict[str, Callable[[], object]] = {
+        "cycles": lambda: all(_Cycle() for _ in range(count)),
+        "JSON": lambda: json.loads(document),
+        "syntax trees": lambda: ast.parse(source),
+    }
+
+    def milliseconds(work: Callable[[], object]) -> float:
+        """A pass is long enough to have its share of full collections."""
+        return 100 * run.call(timed, lambda: all([work()] for _ in range(10)))
+
+    return {f"{kind}, ms": run.best(milliseconds, work, passes=3) for kind, work in kinds.items()}
 
 
 @benchmark("A full collection, a million parked", ["vthreads"], Below(0.3), rounds=1)
