@@ -194,6 +194,19 @@ def test_hooks_do_not_see_the_runtimes_part_in_a_collection(alone):
     assert not [file for file in alone(profile).result(PATIENCE) if "collector" in file]
 
 
+def test_hooks_are_back_on_after_a_collection_with_users_callbacks(alone):
+    def collect_and_profile():
+        events = []
+        gc.callbacks.append(lambda phase, info: None)
+        gc.collect(0)
+        gc.callbacks.pop()
+        sys.setprofile(lambda frame, event, argument: events.append(event))
+        sys.setprofile(None)
+        return events
+
+    assert alone(collect_and_profile).result(PATIENCE)
+
+
 def test_an_interrupt_is_not_swallowed_by_a_finalizer(alone, no_collection):
     steps = []
 

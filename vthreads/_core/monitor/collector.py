@@ -60,6 +60,7 @@ _shield = Shield()
 
 @atomic_step
 def _on_collection(phase: str, info: dict[str, int]) -> None:
+    del _callbacks[_own_callbacks:]
     if phase == "start":
         _start(info["generation"], _getframe().f_back, sections.is_atomic_at(None))
     elif users_callbacks and not gc_state.is_aside():
@@ -77,7 +78,7 @@ def _after_users_callbacks(phase: str, info: object) -> None:
 @atomic
 def _append_users_callbacks() -> None:
     """The interpreter goes on to call these, outside any section."""
-    _callbacks[_own_callbacks:] = *users_callbacks, *unseen(_after_users_callbacks)
+    _callbacks.extend([*users_callbacks, *unseen(_after_users_callbacks)])
 
 
 @atomic
@@ -128,7 +129,6 @@ def _finish() -> None:
         _shield.__exit__()
     _ident = _task = _greenlet = None
     frames.holds.clear()
-    del _callbacks[_own_callbacks:]
 
 
 def _should_retry() -> bool:
