@@ -183,6 +183,7 @@ def _prepare(path: str) -> ModuleType | None:
     compiled = _load() if verdicts.forecast(path) in _LOANS else None
     if not isinstance(compiled, ModuleType):
         return None
+    loaded.is_told_of_imports = True  # While gates are on, every extension comes this way.
     for library in parts_of(loaded.named(path)):
         stand_ins.install(compiled, library)
     return compiled

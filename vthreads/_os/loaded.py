@@ -79,6 +79,7 @@ _libraries: list[Library] = []  # in order of address
 _unmapped: dict[str, Library] = {}  # by path: those that `_MAPS` does not show
 _extensions: dict[str, Library] = {}  # by the path given to `named`; they are never unloaded
 _modules_seen: set[str] = set()  # the names of those that `_libraries` is known to account for
+is_told_of_imports = False  # `named` is being called for each extension, as it is loaded.
 
 
 def refresh() -> list[Library]:
@@ -123,6 +124,8 @@ def named(path: str) -> Library:
 
 def with_every_extension() -> list[Library]:
     """As `refresh`, which it spares if every third-party extension that is imported is known."""
+    if is_told_of_imports and _libraries:
+        return _libraries
     modules = sys.modules.copy()
     new = {name: modules[name] for name in modules.keys() - _modules_seen}
     paths = _extensions_among(new).values()
