@@ -161,14 +161,17 @@ def storm(pool, seed=0, rounds=60):
     assert_whole(pool)
 
 
+@pytest.mark.slow
 def test_psycopgs_pool(psycopg_pool):
     storm(psycopg_pool)
 
 
+@pytest.mark.slow
 def test_sqlalchemys_pool(sqlalchemy, no_collection):
     storm(sqlalchemy)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", ["urllib3", "httpx", "redis", "pymongo"])
 def test_the_pool_of(library, request):
     storm(request.getfixturevalue(library))
