@@ -12,7 +12,7 @@ import functools
 import re
 import sys
 from types import FrameType
-from typing import Self, cast
+from typing import Self
 
 from vthreads._core import clean_up
 from vthreads._core.current import current_host, current_task
@@ -157,7 +157,8 @@ class Shield(CancelScope):
 
     @atomic_step
     def __exit__(self, *exc_info: object) -> None:
-        scopes = cast("list[CancelScope]", _leaver(self._entrants).scopes)
+        scopes = _leaver(self._entrants).scopes
+        assert isinstance(scopes, list)
         if scopes[-1] is self and scopes.count(self) > 1:  # There may be an alarm in between.
             scopes.pop()
         else:
