@@ -12,11 +12,12 @@ import requests
 
 import vthreads
 from tests.services import Process, free_port, listening
-from tests.support import PATIENCE, ROOT, environment, results
+from tests.support import PATIENCE, ROOT, environment, results, until
 
 pytestmark = pytest.mark.slow
 
 PACKAGES = "flask gunicorn psycopg_pool opentelemetry.sdk opentelemetry.instrumentation.flask"
+WAITING_BACKENDS = "SELECT pid FROM pg_locks WHERE NOT granted"
 PAGE = {"name": "kettle", "offers": {"acme": 1100, "globex": 1150}, "missing": ["initech"]}
 
 
@@ -77,8 +78,12 @@ def test_requests_that_run_out_of_time_in_the_queue_cost_no_connection(
     url = f"postgresql://postgres@127.0.0.1:{postgres_port}/postgres"
     with serve(url) as server:
         assert server.get("/products/99").status_code == 404
-        with package("psycopg").connect(url) as rival:
+        with package("psycopg").connect(url) as rival, contextlib.ExitStack() as stall:
             rival.execute("LOCK TABLE example_products")
-            crowd = [vthreads.spawn(server.get, "/products/1") for _ in range(40)]
+            crowd = [vthreads.spawn(server.get, "/products/1") for _ in range(30)]
+            until(lambda: rival.execute(WAITING_BACKENDS).rowcount == 10)
+            for (pid,) in rival.execute(WAITING_BACKENDS).fetchall():
+                os.kill(pid, signal.SIGSTOP)  # It ignores a cancel, so its connection stays busy.
+                stall.callback(os.kill, pid, signal.SIGCONT)
             assert {response.status_code for response in results(crowd)} == {504}
         assert server.get("/products/1").json() == PAGE
