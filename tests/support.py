@@ -5,11 +5,11 @@ import os
 import subprocess
 import sys
 import textwrap
-import threading
 import time
 from pathlib import Path
 
 import vthreads
+from vthreads._os import unpatched
 
 ROOT = Path(__file__).parent.parent
 PATIENCE = 20  # seconds that a test waits for something that must happen
@@ -66,8 +66,8 @@ def results(threads):
 
 
 def os_thread():
-    """Which OS thread this is."""
-    return threading.get_native_id()
+    """Which OS thread this is, to Python. A carrier stays itself on any kernel thread."""
+    return unpatched.get_ident()
 
 
 class Cycle:

@@ -37,7 +37,7 @@ _RANGES = {
     "keep_alive": _Range((int, float), float, 0, 86400, "a number of seconds from 0 to 86400"),
     "inspect": _TRUE_OR_FALSE,
     "native": _TRUE_OR_FALSE,
-    "max_shadows": _whole(0, 32767),
+    "max_shadows": _whole(0, 4_194_304),
 }
 _DEFAULTS = {
     "max_carriers": 512,
@@ -46,7 +46,7 @@ _DEFAULTS = {
     "keep_alive": 2.0,
     "inspect": False,
     "native": True,
-    "max_shadows": 1024,
+    "max_shadows": None,  # The operating system sets the limit.
 }
 configured: dict[str, Any] = {}  # what `configure()` has set
 listeners: list[Callable[[], object]] = []  # called after `configure()`
@@ -85,7 +85,7 @@ def setting(name: str, given: object = None) -> Any:
     return _DEFAULTS[name] if value is None else value
 
 
-def _words_in(path: str) -> list[str]:
+def words_in(path: str) -> list[str]:
     try:
         with open(path, encoding="utf-8", errors="surrogateescape") as file:
             return file.read().split()
@@ -96,7 +96,7 @@ def _words_in(path: str) -> list[str]:
 def cpu_quota(membership: str = "/proc/self/cgroup", root: str = "/sys/fs/cgroup") -> float:
     """How many cores' worth of time this process's cgroup and those above it allow."""
     cores = math.inf
-    for line in _words_in(membership):
+    for line in words_in(membership):
         controllers, _, group = line.partition(":")[2].partition(":")
         if not controllers:
             mount, files = root, ["cpu.max"]
@@ -108,7 +108,7 @@ def cpu_quota(membership: str = "/proc/self/cgroup", root: str = "/sys/fs/cgroup
         names = group.split("/")
         for depth in range(1, len(names) + 1):
             folder = mount + "/".join(names[:depth])
-            words = [word for name in files for word in _words_in(f"{folder}/{name}")]
+            words = [word for name in files for word in words_in(f"{folder}/{name}")]
             if len(words) == 2 and words[0].isdigit():  # No limit is "max" or -1.
                 cores = min(cores, int(words[0]) / int(words[1]))
     return cores

@@ -288,16 +288,16 @@ def test_a_dropped_connection_is_forgotten(alone):
 def test_a_connection_from_before_patching_is_compensated():
     def main():
         import sqlite3
-        import threading
 
         import vthreads
+        from tests.support import os_thread
 
         db = sqlite3.connect(":memory:", check_same_thread=False)
-        db.create_function("os_thread", 0, threading.get_native_id)
+        db.create_function("os_thread", 0, lambda: str(os_thread()))
         vthreads.patch_all()
 
         def moved():
-            return db.execute("SELECT os_thread()").fetchone()[0] != threading.get_native_id()
+            return db.execute("SELECT os_thread()").fetchone()[0] != str(os_thread())
 
         assert all(vthreads.run(moved) for _ in range(5))
 

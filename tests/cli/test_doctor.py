@@ -17,7 +17,7 @@ def test_it_shows_the_settings_and_why_a_part_is_off():
     report = words(command("doctor", VTHREADS_NATIVE=0, VTHREADS_PARALLELISM=3))
     assert "gates: off, because the setting native is false" in report
     assert "Hand-off off, because" in report and "vthreads.offload()" in report
-    assert "Carriers 3, and at most 512" in report and "max_shadows 1,024" in report
+    assert "Carriers 3, and at most 512" in report and "max_shadows as the system allows" in report
     assert all(label in report for label in ("CPython 3.", "Poller", "Cached reads"))
 
 

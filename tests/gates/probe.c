@@ -2,6 +2,7 @@
 #include <Python.h>
 #include <fenv.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdbool.h>
 #include <structmember.h>
 #include <sys/syscall.h>
@@ -39,8 +40,40 @@ static PyObject *swap(PyObject *self, PyObject *new) {
     return PyLong_FromLong(old);
 }
 
+/* A thread whose value is below -1 first waits for a byte on the descriptor of that number. */
 static void count_destruction(void *unused) {
-    destructions++;
+    char byte;
+    if (value >= -1 || read(-value, &byte, 1) == 1)
+        destructions++;
+}
+
+static unsigned long constructing_thread;
+
+__attribute__((constructor)) static void construct(void) {
+    constructing_thread = pthread_self();
+}
+
+static PyObject *was_constructed_here(PyObject *self, PyObject *nothing) {
+    return PyBool_FromLong(constructing_thread == pthread_self());
+}
+
+static PyObject *kernel_id(PyObject *self, PyObject *nothing) {
+    return PyLong_FromLong(syscall(SYS_gettid));
+}
+
+static _Atomic long value_in_handler;
+static char *stack_top;
+
+/* It notes the thread's value, or -1 if it is not on the thread's stack. */
+static void on_signal(int number) {
+    char here;
+    value_in_handler = (size_t)(stack_top - &here) < 1 << 20 ? value : -1;
+}
+
+static PyObject *handle(PyObject *self, PyObject *number) {
+    stack_top = __builtin_frame_address(0) + 4096;
+    sigaction(PyLong_AsLong(number), &(struct sigaction){.sa_handler = on_signal}, NULL);
+    return PyLong_FromVoidPtr(&value_in_handler);
 }
 
 static PyObject *counts(PyObject *self, PyObject *nothing) {
@@ -90,25 +123,19 @@ static PyObject *call_without_gil(PyObject *self, PyObject *callback) {
     return result;
 }
 
-/* release(list): release the GIL for no time, and tell whether the list has anything in it. A
-   callable in it is called during the release. */
-static PyObject *release(PyObject *self, PyObject *list) {
-    PyObject *item = PyList_GET_SIZE(list) ? PyList_GET_ITEM(list, 0) : NULL;
-    bool calls_back = item && PyCallable_Check(item);
+/* wait_and_call(fd, callback): it takes the GIL for the callback as ctypes does. */
+static PyObject *wait_and_call(PyObject *self, PyObject *args) {
+    int fd = PyLong_AsLong(PyTuple_GET_ITEM(args, 0));
+    PyObject *result = NULL;
+    char byte;
     Py_BEGIN_ALLOW_THREADS;
-    if (calls_back) {
+    if (read(fd, &byte, 1) == 1) {
         PyGILState_STATE state = PyGILState_Ensure();
-        Py_XDECREF(PyObject_CallNoArgs(item));
+        result = PyObject_CallNoArgs(PyTuple_GET_ITEM(args, 1));
         PyGILState_Release(state);
     }
     Py_END_ALLOW_THREADS;
-    return PyBool_FromLong(item != NULL);
-}
-
-static PyObject *release_often(PyObject *self, PyObject *times) {
-    for (long count = PyLong_AsLong(times); count; count--)
-        PyEval_RestoreThread(PyEval_SaveThread());
-    Py_RETURN_NONE;
+    return result;
 }
 
 static PyObject *use_stack(PyObject *self, PyObject *nothing) {
@@ -254,8 +281,9 @@ static PyObject *make_class(PyObject *self, PyObject *nothing) {
 }
 
 static PyMethodDef methods[] = {{"thread", note, METH_NOARGS},
-                                {"release", release, METH_O},
-                                {"release_often", release_often, METH_O},
+                                {"was_constructed_here", was_constructed_here, METH_NOARGS},
+                                {"kernel_id", kernel_id, METH_NOARGS},
+                                {"handle", handle, METH_O},
                                 {"last", last, METH_NOARGS},
                                 {"is_mine", is_mine, METH_O},
                                 {"swap", swap, METH_O},
@@ -264,6 +292,7 @@ static PyMethodDef methods[] = {{"thread", note, METH_NOARGS},
                                 {"spin", spin, METH_O},
                                 {"pause", pause_, METH_VARARGS},
                                 {"call", call, METH_O},
+                                {"wait_and_call", wait_and_call, METH_VARARGS},
                                 {"call_without_gil", call_without_gil, METH_O},
                                 {"use_stack", use_stack, METH_NOARGS},
                                 {"round_up", round_up, METH_O},

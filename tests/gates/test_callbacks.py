@@ -1,7 +1,9 @@
 """A callback runs on another thread state, and must not be able to tell."""
 
 import asyncio
+import contextlib
 import contextvars
+import gc
 import sys
 import threading
 import time
@@ -11,7 +13,10 @@ import warnings
 import greenlet
 import pytest
 
-from tests.support import PATIENCE, results
+import vthreads
+from tests.gates.test_hand_off import until_handed_off
+from tests.support import PATIENCE, quiet, results
+from vthreads._os import unpatched
 
 
 @pytest.fixture(params=["call", "call_without_gil", "after a wait"])
@@ -160,10 +165,170 @@ def test_it_runs_greenlets_of_its_own_that_wait(call, alone):
     assert alone(call, callback).result(PATIENCE) == ("first", 42)
 
 
-def test_a_library_that_keeps_nothing_lets_it_switch_out_of_the_programs_greenlet(passing, alone):
+@pytest.mark.parametrize("library", ["probe", "passing"])
+def test_it_switches_out_of_the_programs_greenlet(request, library, alone):
+    call = request.getfixturevalue(library).call
+
     def work():
         outer = greenlet.getcurrent()
-        inner = greenlet.greenlet(lambda: passing.call(lambda: outer.switch("out")))
-        return inner.switch(), inner.switch("back")
+        inner = greenlet.greenlet(lambda: call(lambda: outer.switch("out")))
+        first = inner.switch()
+        assert inner.parent is call(greenlet.getcurrent) is outer
+        time.sleep(0.001)
+        return first, inner.switch("back")
 
-    assert alone(work).result(PATIENCE) == ("out", "back")
+    assert results([alone(work), alone(work)]) == [("out", "back")] * 2
+
+
+def test_it_switches_into_a_greenlet_that_began_outside(call, alone):
+    variable = contextvars.ContextVar("variable")
+
+    def work():
+        def count():
+            assert outer.gr_context[variable] == "outer"
+            greenlet.getcurrent().parent = outer
+            for number in range(3):
+                with contextlib.suppress(KeyError):
+                    outer.switch(number)
+
+        variable.set("outer")
+        outer, counter = greenlet.getcurrent(), greenlet.greenlet(count)
+        return counter.switch(), call(counter.switch), counter.throw(KeyError)
+
+    assert alone(work).result(PATIENCE) == (0, 1, 2)
+
+
+def test_a_suspended_greenlet_is_ended_as_soon_as_it_is_dropped(probe, alone):
+    def work():
+        def suspend():
+            try:
+                outer.switch()
+            finally:
+                events.append("ended")
+
+        events, outer = [], greenlet.getcurrent()
+        greenlet.greenlet(suspend).switch()
+        return events[:]
+
+    assert alone(work).result(PATIENCE) == ["ended"]
+
+
+def test_a_greenlet_that_is_older_than_the_gates_is_left_through_a_borrowing_call(run):
+    @run
+    def _():
+        import greenlet
+
+        import vthreads
+
+        vthreads.patch_all()
+
+        def work():
+            def inner():
+                import passing
+
+                passing.call(lambda: outer.switch("out"))
+
+            outer = greenlet.getcurrent()
+            return greenlet.greenlet(inner).switch()
+
+        assert vthreads.run(work) == "out"
+
+
+def turns_of_a_sibling(start, call, block):
+    """How often one runs while a callback that has waited computes inside `block`."""
+    turns, stop = [], []
+
+    def tick():
+        while not stop:
+            turns.append(None)
+            time.sleep(0.001)
+
+    def callback():
+        time.sleep(0.002)
+        with block:
+            before, end = len(turns), time.monotonic() + 0.05
+            while time.monotonic() < end:
+                pass
+            return len(turns) - before
+
+    sibling = start(tick)
+    try:
+        return start(call, callback).result(PATIENCE)
+    finally:
+        stop.append(True)
+        sibling.result(PATIENCE)
+
+
+def test_no_preemption_holds_in_it(call, alone):
+    assert turns_of_a_sibling(alone, call, vthreads.no_preemption()) == 0
+    assert turns_of_a_sibling(alone, call, contextlib.nullcontext()) > 0
+
+
+@pytest.fixture
+def unsliced():
+    with vthreads.Scheduler(1, time_slice=0) as scheduler:
+        scheduler._pool._add_spare = lambda cap: None
+        yield quiet().scheduler(scheduler).start
+
+
+def test_no_time_slice_holds_in_it(call, unsliced):
+    assert turns_of_a_sibling(unsliced, call, contextlib.nullcontext()) == 0
+
+
+def test_with_no_time_slice_it_waits_its_turn_after_a_slow_call(probe, unsliced, pipe):
+    events = []
+
+    def compute():
+        until_handed_off()
+        pipe.send()
+        end = time.monotonic() + 0.05
+        while time.monotonic() < end:
+            pass
+        events.append("sibling")
+
+    results(
+        [
+            unsliced(probe.wait_and_call, pipe.fd, lambda: events.append("callback")),
+            unsliced(compute),
+        ]
+    )
+    assert events == ["sibling", "callback"]
+
+
+@pytest.mark.parametrize("kind", ["gated", "compensated"])
+def test_with_no_time_slice_its_slow_calls_let_siblings_run(probe, unsliced, pipe, kind):
+    def callback():
+        time.sleep(0.001)
+        waiting.set()
+        return probe.wait(pipe.fd) if kind == "gated" else vthreads.blocking(read, pipe.fd, 1)
+
+    waiting, read = threading.Event(), unpatched.os.read
+    results([unsliced(probe.call, callback), unsliced(lambda: (waiting.wait(), pipe.send()))])
+
+
+def test_a_finalizer_that_it_sets_off_may_wait_and_swallows_no_interrupt(probe, alone):
+    finalized = []
+
+    class Cycle:
+        def __del__(self):
+            time.sleep(0.001)
+            finalized.append(threading.get_ident())
+
+    def litter():
+        cycle = Cycle()
+        cycle.cycle = cycle
+        del cycle
+        kept = []
+        while not finalized:
+            kept.append([])
+
+    def work():
+        gc.collect()
+        me = threading.current_thread()
+        me.interrupt()
+        probe.call(litter)
+        assert finalized == [me.ident]
+        time.sleep(PATIENCE)
+
+    with pytest.raises(vthreads.Interrupted):
+        alone(work).result(PATIENCE)

@@ -111,7 +111,7 @@ def test_the_rounding_mode_stays_with_the_thread(probe, alone, pipe):
     def work():
         return probe.round_up(pipe.fd), one + tiny > one
 
-    for _ in range(2):  # The watcher takes the first call by surprise, and the second moves.
+    for _ in range(2):  # The watcher takes the first call by surprise, but not the second.
         thread = alone(lambda: (work(), ctypes.CDLL("libm.so.6").fesetround(0))[0])
         until_handed_off()
         pipe.send()

@@ -1,7 +1,6 @@
-"""Fork, exit, and calls that concern kernel threads, while a carrier is away from home."""
+"""Fork, exit, and calls that concern kernel threads, while carriers travel."""
 
 import signal
-import threading
 import time
 
 import pytest
@@ -17,7 +16,7 @@ import vthreads
 from tests.support import until
 from vthreads._core import shadows
 vthreads.patch_all()
-import probe
+import passing, probe
 warnings.simplefilter("ignore", DeprecationWarning)
 source, sink = os.pipe()
 scheduler = vthreads.Scheduler(1)
@@ -27,6 +26,7 @@ start = vthreads.Thread.of_virtual().daemon(True).scheduler(scheduler).start
 def send_carrier_away():
     start(probe.wait, source)
     until(shadows.calls_in_progress)
+    start(passing.call, int).result()  # The carrier stays on that shadow's kernel thread.
 
 def use_new_threads():
     threads = [vthreads.spawn(probe.call, lambda: time.sleep(0.001)) for _ in range(5)]
@@ -102,11 +102,46 @@ assert start(work).result() == (0, 42)
     script(source, how)
 
 
+def test_a_forked_child_is_its_threads_shadow_to_glibc(script):
+    source = """
+import gc, mmap
+libc, memory = ctypes.CDLL(None), mmap.mmap(-1, 4096)
+mutex, attributes = (ctypes.c_char * 64).from_buffer(memory), ctypes.create_string_buffer(16)
+libc.pthread_mutexattr_settype(attributes, 1)  # It is recursive, and so knows its owner's id.
+libc.pthread_mutexattr_setpshared(attributes, 1)
+libc.pthread_mutex_init(mutex, attributes)
+
+def check_child():
+    assert libc.pthread_mutex_trylock(mutex) != 0
+    assert probe.kernel_id() == threading.get_native_id() == os.getpid()
+    assert threading.get_ident() in sys._current_frames()
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
+        probe.call(lambda: time.sleep(60))
+    except KeyboardInterrupt:
+        pass
+    collections = sum(each["collected"] for each in gc.get_stats())
+    for _ in range(50_000):
+        cycle = []
+        cycle.append(cycle)
+    assert sum(each["collected"] for each in gc.get_stats()) > collections + 10_000
+    os._exit(7)
+
+def work():
+    libc.pthread_mutex_lock(mutex)
+    return os.waitpid(os.fork() or check_child(), 0)[1]
+
+assert os.waitstatus_to_exitcode(start(work).result()) == 7
+"""
+    script(source)
+
+
 def test_callbacks_fork_while_their_carrier_comes_and_goes(script):
     source = """
 libc = ctypes.CDLL(None)
 
-def surprise():  # After a run of brief calls, a slow one takes the carrier away from home.
+def surprise():  # After a run of brief calls, a slow one is handed off by the watcher.
     while True:
         for microseconds in (0, 0, 0, 0, 0, 0, 1500):
             libc.usleep(microseconds)
@@ -125,7 +160,7 @@ for thread in [start(fork), start(fork)]:
     script(source)
 
 
-@pytest.mark.parametrize("who", ["the carrier", "a call", "the main thread"])
+@pytest.mark.parametrize("who", ["a guest", "a call", "the main thread"])
 def test_new_credentials_reach_every_kernel_thread(script, who):
     source = """
 def groups():
@@ -141,7 +176,7 @@ for group in (12345, 0) if os.geteuid() == 0 else (os.getegid(),):
     if sys.argv[1] == "the main thread":
         os.setegid(group)
     else:
-        start((os if sys.argv[1] == "the carrier" else ctypes.CDLL(None)).setegid, group).result()
+        start((os if sys.argv[1] == "a guest" else ctypes.CDLL(None)).setegid, group).result()
     assert groups() == {group}
 """
     script(source, who)
@@ -161,23 +196,6 @@ for _ in range(10):
 until(lambda: sum(total.count for total in shadows.totals.values()) > 50)
 """
     assert script(source).stderr == ""
-
-
-def test_a_threads_clock_and_native_id_go_on_while_its_carrier_is_away(probe, alone, pipe):
-    def work():
-        sum(range(1_000_000))
-        readings = [(time.thread_time(), threading.get_native_id())]
-        caller = alone(lambda: probe.wait(pipe.fd))
-        until_handed_off()
-        readings.append((time.thread_time(), threading.get_native_id()))
-        pipe.send()
-        caller.join()
-        readings.append((time.clock_gettime(time.CLOCK_THREAD_CPUTIME_ID), readings[0][1]))
-        return readings
-
-    times, idents = zip(*alone(work).result(PATIENCE), strict=True)
-    assert list(times) == sorted(times) and times[-1] - times[0] < 1
-    assert len(set(idents)) == 1
 
 
 def test_a_threads_clock_counts_a_call_that_was_handed_off(probe, alone):
@@ -208,7 +226,7 @@ def test_a_signal_that_is_aimed_at_a_thread_interrupts_its_call(probe, alone, pi
         signal.signal(signal.SIGUSR1, before)
 
 
-def test_no_signal_is_lost_to_a_kernel_thread_that_naps(script):
+def test_no_signal_is_lost_while_a_carrier_comes_and_goes(script):
     source = """
 usleep, caught = ctypes.CDLL(None).usleep, []
 signal.signal(signal.SIGUSR1, lambda *details: caught.append(True))

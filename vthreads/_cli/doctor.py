@@ -105,7 +105,9 @@ def _overlay_note() -> Iterator[str]:
 
 
 def _limits() -> Iterator[str]:
-    yield ", ".join(f"{name} {_config.setting(name):,}" for name in ("max_threads", "max_shadows"))
+    most_shadows = _config.setting("max_shadows")
+    shadows = "as the system allows" if most_shadows is None else f"{most_shadows:,}"
+    yield f"max_threads {_config.setting('max_threads'):,}, max_shadows {shadows}"
     for words, which in (
         ("open files", resource.RLIMIT_NOFILE),
         ("processes and OS threads", resource.RLIMIT_NPROC),

@@ -10,7 +10,7 @@ Locks, sockets and the toolkit are built on them as a user could build them:
             waiter.wait(deadline)
 """
 
-from vthreads._core import fast_paths, forking, lifecycle, notices, shadows  # noqa: F401
+from vthreads._core import binding, fast_paths, forking, lifecycle, notices, shadows  # noqa: F401
 from vthreads._core.cancellation import (
     Alarm,
     NoPreemption,
@@ -23,6 +23,7 @@ from vthreads._core.current import (
     Pinned,
     current_host,
     current_task,
+    host_if_known,
     known_hosts,
     task_of_platform_thread,
 )
@@ -63,6 +64,7 @@ __all__ = [
     "TaskState",
     "current_host",
     "current_task",
+    "host_if_known",
     "task_of_platform_thread",
     # Atomic sections.
     "atomic",
@@ -107,6 +109,7 @@ __all__ = [
     "current_director",
     "new_stepped_pool",
     # The process.
+    "binding",
     "collector",
     "fast_paths",
     "hold_parked_references",

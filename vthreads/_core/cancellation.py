@@ -175,9 +175,10 @@ class NoPreemption:
 
     @atomic_step
     def __enter__(self) -> None:
-        task = current_task()
-        task.no_preemption += 1
-        self._entrants.append(task)
+        host = current_host()
+        host.task.no_preemption += 1
+        self._entrants.append(host.task)
+        host.keep_carrier()
 
     @atomic_step
     def __exit__(self, *exc_info: object) -> None:

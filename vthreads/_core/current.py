@@ -3,6 +3,7 @@
 import _thread
 import threading
 from collections import defaultdict
+from collections.abc import Callable
 
 from vthreads._core.platform_host import PlatformHost
 from vthreads._core.task import Host, Task
@@ -53,6 +54,7 @@ def _adopt_thread() -> Host:
 _storage = _thread._local()
 hosts: defaultdict[int, Host] = defaultdict(_adopt_thread)  # This is by OS thread.
 interpreter.share(hosts, get_ident)
+host_of_shadow: Callable[[], Host | None] = type(None)  # The gates replace it.
 
 
 @atomic_step
@@ -63,6 +65,12 @@ def current_host() -> Host:
 @atomic_step
 def current_task() -> Task:
     return hosts[get_ident()].task
+
+
+@atomic_step
+def host_if_known() -> Host | None:
+    """As `current_host`, but it makes none for a platform thread that has had no need of one."""
+    return hosts.get(get_ident()) or host_of_shadow()
 
 
 def known_hosts() -> dict[int, Host]:

@@ -1,32 +1,37 @@
 """Pins a virtual thread for the moment of its fork.
 
 Before any hook runs in the child, CPython frees what the other OS threads held. If a finalizer then
-waited on the carrier, that would run the parent's threads a second time.
+waited on the carrier, that would run the parent's threads a second time. The gates add a guard of
+their own, which also holds the carrier.
 """
 
 import functools
 import sys
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from vthreads._core import lifecycle
 from vthreads._core.current import Pinned
 from vthreads._cpython import patching
 from vthreads._cpython.sections import atomic, get_ident
 
-_pins: dict[int, Pinned] = {}  # This is by OS thread.
+guards: list[Callable[[], AbstractContextManager[None]]] = [Pinned]
+_pins: dict[int, list[AbstractContextManager[None]]] = {}  # This is by OS thread.
 
 
 @atomic
 def _pin() -> None:
-    pin = _pins[get_ident()] = Pinned()
-    pin.__enter__()
+    pins = _pins[get_ident()] = [guard() for guard in guards]
+    for pin in pins:
+        pin.__enter__()
 
 
 @atomic
 def _unpin() -> None:
-    if not lifecycle.is_new_child() and (pin := _pins.pop(get_ident(), None)):
-        pin.__exit__()
+    if not lifecycle.is_new_child():
+        for pin in _pins.pop(get_ident(), ()):
+            pin.__exit__(None, None, None)
 
 
 def _unpinned(show: Callable[[object], None]) -> Callable[[object], None]:

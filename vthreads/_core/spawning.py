@@ -67,7 +67,7 @@ def _compensate(
         if not (_cleans_up(fn) or _cleans_up(inner)):
             checkpoint(host.task)
     if not isinstance(host, Carrier):
-        return fn(*args, **kwargs)
+        return host.call_in_place(fn, args, kwargs)
     copies = stack_buffers.Copies(args, kwargs)
     try:
         call = BlockingCall(fn, copies.args, copies.kwargs, bounded)

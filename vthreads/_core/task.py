@@ -9,13 +9,16 @@ import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from greenlet import greenlet
 
 from vthreads._cpython.async_exceptions import Error
-from vthreads._cpython.sections import atomic
+from vthreads._cpython.sections import atomic, atomic_step
 from vthreads._errors import Interrupted
+from vthreads._os.thread_settings import Settings
+
+T = TypeVar("T")
 
 
 class TaskState(enum.IntEnum):
@@ -74,6 +77,19 @@ class Wait(Protocol):
     def wake(self, value: object = True) -> bool: ...
 
 
+class Binding(Protocol):
+    """A thread's own shadow, whose kernel thread runs no other thread's code."""
+
+    native_id: int
+
+    def mount(self) -> None: ...
+
+    def unmount(self, successor: "Task | None") -> None: ...
+
+    def reside(self) -> None:
+        """From now on, run all of the thread's code on that kernel thread, and not only calls."""
+
+
 class CancelScope:
     """A block that changes how its thread's waits can end: an `Alarm` or a `Shield`."""
 
@@ -100,11 +116,13 @@ class Task:
         "ident",
         "interruption",
         "joiners",
+        "kernel_settings",
         "no_preemption",
         "permit",
         "registry",
         "scopes",
         "sentinel",
+        "shadow",
         "since",
         "state",
         "target",
@@ -143,6 +161,8 @@ class Task:
         self.state = NEW
         self.carrier: Host | None = None  # It is set when a virtual thread first mounts.
         self.waiter: Wait | None = None
+        self.shadow: Binding | None = None  # It is set when the thread is bound.
+        self.kernel_settings: Settings | None = None  # None stands for the usual ones.
         # Any thread may write these.
         self.joiners: list[Wait] = []  # A joiner adds itself, and then checks `done`.
         self.interruption: Error | None = None  # The next wait raises this.
@@ -260,8 +280,15 @@ class Host:
     def hurry(self, task: Task) -> None:
         """From any thread: if `task` has been preempted, give it the next slice."""
 
-    def expect_wait_for(self, holder: Task) -> None:
-        """The current task is about to wait for a lock that `holder` has."""
+    @atomic_step
+    def keep_carrier(self) -> None:
+        """The current task has entered a block in which no other may run on its carrier."""
+
+    def call_in_place(
+        self, fn: Callable[..., T], args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> T:
+        """Make a call that blocks this OS thread."""
+        return fn(*args, **kwargs)
 
     def wake(self) -> bool:
         """From any thread: end this OS thread's sleep. Return False if it is gone."""

@@ -130,7 +130,8 @@ def _state_of(each: _OsThread, record: Record, elapsed: float) -> str:
     if isinstance(each.host, Carrier):
         if each.used:
             return RUNNING
-        usage = thread_usage.of(each.host.native_id)  # It may only have been waiting for a core.
+        # It may only have been waiting for a core.
+        usage = thread_usage.of(shadows.kernel_id_of(each.ident, each.host.native_id))
         return RUNNING if usage is not None and usage.runnable else PINNED
     # A platform thread waits inside C, and a patched call leaves a frame of ours above that.
     in_patched_call = each.frame.f_code.co_filename.startswith(PACKAGE)

@@ -4,6 +4,7 @@ Threads are read one after another, so the records are not all of the same insta
 GIL another thread's frames are safe to read only while it is held still, which is done in batches.
 """
 
+import traceback
 from collections.abc import Iterable
 from types import FrameType
 from typing import NamedTuple
@@ -128,7 +129,7 @@ class Snapshot:
                 if task is not None and task.virtual and task.ident not in self.records:
                     # In a blocking call, the thread's stack goes on in a compensating carrier's.
                     parked, waiter = parked_frame(task), task.waiter
-                    compensating = _outermost(frame).f_code.co_name == "_serve"
+                    compensating = _is_compensating(frame)
                     if parked is None:  # which it can still be when its call has begun
                         if gil_enabled() and not compensating:  # or the carrier may have switched
                             self._add(task, self.table.read(frame))
@@ -188,6 +189,11 @@ def _outermost(frame: FrameType) -> FrameType:
     while (outer := frame.f_back) is not None:
         frame = outer
     return frame
+
+
+def _is_compensating(frame: FrameType) -> bool:
+    callers = (each.f_code for each, _ in traceback.walk_stack(frame))
+    return any(code.co_qualname == "Compensators._serve" for code in callers)
 
 
 def _is_the_runtimes(frame: FrameType) -> bool:

@@ -7,7 +7,7 @@ that keeps the GIL may be one of CPython's, which must see the caller's own thre
 import _ctypes
 import ctypes
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from vthreads._cpython import patching, pointers
 from vthreads._gates import gating, stand_ins
@@ -39,6 +39,16 @@ def _gate(kind: type) -> None:
         pinning_calls.add_checkpoints(kind)
 
 
+def _opening(dlopen: Callable[..., object]) -> Callable[..., object]:
+    """A library's constructors run as the thread that loads it."""
+
+    def call(*args: object) -> object:
+        compiled = gating.compiled_if_possible() if args and args[0] else None
+        return compiled.call(dlopen, args) if compiled else dlopen(*args)
+
+    return call
+
+
 def _init_subclass(kind: type, /, **options: object) -> None:
     super(_FUNCTION, kind).__init_subclass__(**options)  # type: ignore[arg-type]
     frame = sys._getframe(1)
@@ -60,6 +70,7 @@ def _used_by_the_runtime() -> Iterator[type]:
 
 
 def install() -> None:
+    patching.wrap(_ctypes, "dlopen", _opening)
     patching.rebind(_FUNCTION, "__init_subclass__", classmethod(_init_subclass))
     exempt = set(_used_by_the_runtime())
     for kind in pointers.descendants([_FUNCTION])[1:]:

@@ -18,9 +18,9 @@ from types import ModuleType
 from typing import NamedTuple
 
 from vthreads import _config, _native
-from vthreads._core import atomic, shadows
+from vthreads._core import atomic, current_task, lifecycle, shadows
 from vthreads._cpython import patching, pointers
-from vthreads._gates import away_from_home, comparisons, stand_ins, unprotected
+from vthreads._gates import comparisons, stand_ins, unprotected
 from vthreads._os import elf, loaded, unpatched, verdicts
 from vthreads._os.loaded import Library
 from vthreads._os.verdicts import Kind
@@ -30,6 +30,7 @@ _OTHER_KINDS = (Kind.INTERPRETER, Kind.SYSTEM, Kind.ADAPTED)
 
 gated: dict[Library, Kind] = {}
 compared: set[int] = set()  # See `comparisons.py`.
+on_load: lifecycle.Hooks[[ModuleType]] = lifecycle.Hooks()
 
 _mutex = unpatched.Mutex()  # It guards `_outcome` and `_recorders`.
 _outcome: ModuleType | str | None = None  # The compiled part, or why it is off.
@@ -46,7 +47,6 @@ class Status(NamedTuple):
     shadows: int = 0
     kept_shadows: int = 0
     hand_offs: int = 0
-    gil_keeps: int = 0  # Releases of the GIL that were put off; see keeping.c.
 
 
 def status() -> Status:
@@ -62,6 +62,11 @@ def compiled_for(library: str) -> ModuleType | None:
         unprotected.warn(library, outcome)
         return None
     return outcome
+
+
+def compiled_if_possible() -> ModuleType | None:
+    outcome = _load()
+    return None if isinstance(outcome, str) else outcome
 
 
 def compiled_if_loaded() -> ModuleType | None:
@@ -95,7 +100,7 @@ def _settle(outcome: ModuleType | str) -> ModuleType | str:
         if _outcome is None:
             _outcome = outcome if isinstance(outcome, str) else shadows.start(outcome) or outcome
             if isinstance(_outcome, ModuleType):
-                away_from_home.install()
+                on_load.run(_outcome)
         return _outcome
 
 
@@ -172,15 +177,26 @@ def gate_built_in(module: ModuleType) -> None:
     compiled.gate([module, *pointers.descendants(classes)])
 
 
+def _open(path: str, lender: ModuleType | None = None) -> Kind | None:
+    """The file's constructors run before it can be read. So they run on a borrowed shadow, and the
+    thread is bound to that if the library turns out to keep state."""
+    if not _dlopen(os.fsencode(os.path.abspath(path)), sys.getdlopenflags()):
+        return None  # The import is about to fail, and will say why.
+    kind = verdicts.forecast(path)
+    if lender and kind is Kind.PER_THREAD:
+        lender.visit(_LOANS[kind])
+    return kind
+
+
 def _prepare(path: str) -> ModuleType | None:
     """Load an extension's file and hook it, before its first line runs, if it may need gates."""
-    if _is_standard(path) or isinstance(_outcome, str):
+    if _is_standard(path) or path.startswith(_config.PACKAGE) or isinstance(_outcome, str):
         return None
     if _outcome is None and not _config.setting("native"):
         return None
-    if not _dlopen(os.fsencode(os.path.abspath(path)), sys.getdlopenflags()):
-        return None  # The import is about to fail, and will say why.
-    compiled = _load() if verdicts.forecast(path) in _LOANS else None
+    lender = compiled_if_possible() if current_task().virtual else None
+    kind = lender.call(_open, (path, lender), _LOANS[Kind.PER_CALL]) if lender else _open(path)
+    compiled = _load() if kind in _LOANS else None
     if not isinstance(compiled, ModuleType):
         return None
     loaded.is_told_of_imports = True  # While gates are on, every extension comes this way.

@@ -24,6 +24,7 @@ _BY_ROLE = (
     "PyObject_GC_Track",
     "PyEval_SaveThread",
     "PyEval_RestoreThread",
+    "PyGILState_Ensure",
 )
 _ROLES = {name: role for role, names in enumerate(_BY_ROLE) for name in names.split()}
 _INTERPRETERS_ROLES = {"pthread_cond_signal": len(_BY_ROLE)}  # slots.c says why.

@@ -7,11 +7,12 @@ import re
 import resource
 from typing import NamedTuple
 
+from vthreads._cpython.patching import original
 from vthreads._os import libc
 
 _STATUS = re.compile(rb"\nState:\s+(\w).*\nvoluntary_ctxt_switches:\s+(\d+)", re.DOTALL)
 _THIS_THREAD: int | None = getattr(resource, "RUSAGE_THREAD", None)
-_getrusage = resource.getrusage
+_getrusage = original(resource.getrusage)
 
 
 class Usage(NamedTuple):

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 
 from vthreads._cpython.patching import built_in, original
 from vthreads._cpython.sections import atomic_step, get_ident, muted
+from vthreads._os import own_threads
 
 __all__ = ["gc", "get_ident", "os", "select", "time"]
 
@@ -146,4 +147,4 @@ else:
 
 def start_muted_thread(function: Callable[..., object], args: tuple[object, ...]) -> None:
     """Start one of the runtime's own threads, which no trace, profile or monitoring hook sees."""
-    start_thread(muted(partial(function, *args)), ())
+    own_threads.start(lambda live: start_thread(muted(live), ()), partial(function, *args))

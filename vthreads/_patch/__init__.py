@@ -6,7 +6,7 @@ from typing import Any
 from vthreads import _config
 from vthreads._core import allow_while_holding_locks, atomic
 from vthreads._cpython import patching
-from vthreads._gates import foreign_functions, gating
+from vthreads._gates import foreign_functions, gating, kernel_state
 from vthreads._libraries import pools
 from vthreads._os import unpatched
 from vthreads._patch import files as files_area
@@ -99,6 +99,7 @@ def _install(choices: dict[str, Any]) -> None:
         imports.when_imported(name, adapt)
     rivals.install()
     imports.install()
+    kernel_state.install()
     gating.install()
     foreign_functions.install()
     patching.redirect_bound_methods()

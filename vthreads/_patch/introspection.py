@@ -20,6 +20,7 @@ from vthreads._cpython import tracking
 from vthreads._cpython.patching import wrap
 from vthreads._cpython.thread_state import mark_on_call
 from vthreads._cpython.threads import stdlib
+from vthreads._gates import kernel_state
 from vthreads._os.unpatched import get_ident
 from vthreads._patch.imports import when_imported
 from vthreads._threads.process import is_runtimes_own
@@ -95,7 +96,7 @@ def _pthread_kill(original: Callable[..., object]) -> Callable[..., object]:
 
     def pthread_kill(ident: int, number: int, /) -> None:
         task = runtime.find(ident) if isinstance(ident, int) else None
-        if task is None or not shadows.send_signal(task, number):
+        if task is None or not kernel_state.send_signal(task, number):
             on_os_thread(ident, number)
 
     return pthread_kill

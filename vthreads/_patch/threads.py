@@ -12,6 +12,7 @@ from vthreads._core import Task, current_task, known_hosts, next_ident, runtime,
 from vthreads._cpython import threads
 from vthreads._cpython.patching import original, rebind, replace, wrap
 from vthreads._errors import Interrupted
+from vthreads._gates import kernel_state
 from vthreads._libraries import debugger
 from vthreads._os import unpatched
 from vthreads._threads import launch, light_init, process
@@ -119,6 +120,7 @@ def install(virtual: bool, platform_threads: tuple[str, ...]) -> None:
                 and any(fnmatch.fnmatchcase(self.name, p) for p in platform_threads)
             )
         ):
+            kernel_state.visit_own_settings()
             launch.start_platform(self)
         else:
             launch.start_in_order(self)

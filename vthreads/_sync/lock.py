@@ -202,7 +202,6 @@ class BaseLock(metaclass=_AlsoNative):
             enqueue(waiter)
             if (holder := self._holder()) is not None:
                 holder.hurry()
-                host.expect_wait_for(holder)
             woken = None
             try:
                 # Withdraw before taking the lock, or its next release could be spent on us.

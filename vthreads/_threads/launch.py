@@ -28,6 +28,7 @@ from vthreads._core import (
 from vthreads._cpython.thread_state import set_trace
 from vthreads._cpython.threads import INHERITS_CONTEXT, given_context, stdlib
 from vthreads._errors import Interrupted, Serialized, interruption, is_forced
+from vthreads._gates import kernel_state
 from vthreads._os.unpatched import monotonic
 from vthreads._sync import waits
 from vthreads._sync.lock import deadline_of
@@ -42,7 +43,7 @@ _LONGEST_START = 1.0  # The carriers may be held by threads that are waiting for
 # Until this is true, a new thread's first wait could hold the carrier that its starter is on.
 are_waits_patched = False
 
-start_platform = atomic(threading.Thread.start)
+_start_platform = threading.Thread.start
 _join_platform = threading.Thread.join
 _platform_is_alive = threading.Thread.is_alive
 _platform_repr = threading.Thread.__repr__
@@ -107,6 +108,7 @@ def start_in_order(thread: Any) -> None:
     `lambda: use(i)` reads `i` before its starter's loop has gone on. The wait would cost a server a
     fifth of its speed or more, but servers pass their threads what they need.
     """
+    kernel_state.note_settings()
     if _is_empty(getattr(thread, "_args", ())) and _is_empty(getattr(thread, "_kwargs", ())):
         _start_and_wait(thread)
     else:
@@ -158,6 +160,13 @@ def start_virtual(thread: Any, pool: Pool | None = None, inherit: bool = INHERIT
         raise
 
 
+@atomic
+def start_platform(thread: threading.Thread) -> None:
+    """Call `kernel_state.visit_own_settings` first too, since it binds no thread in a section."""
+    kernel_state.visit_own_settings()
+    _start_platform(thread)
+
+
 def take_early_interrupt(thread: threading.Thread, task: Task) -> None:
     if error := vars(thread).pop(_INTERRUPTED, None):
         _interrupt_task(task, error)
@@ -200,11 +209,14 @@ def is_alive(thread: threading.Thread) -> bool:
 
 
 def native_id(thread: threading.Thread) -> int | None:
-    """A virtual thread has its carrier's."""
+    """Without gates, a virtual thread has its carrier's."""
     task = own_task(thread)
     if task is None or not task.virtual:
         return thread._native_id  # type: ignore[attr-defined, no-any-return]
-    return (_core.carrier_of(task) or runtime.carriers()[0]).native_id
+    return (
+        kernel_state.native_id_of(task)
+        or (_core.carrier_of(task) or runtime.carriers()[0]).native_id
+    )
 
 
 def describe(thread: threading.Thread) -> str:

@@ -12,6 +12,7 @@ from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, overload
 
 from vthreads._core import Pool, Shield, Task, TaskState, atomic, current_host, join, number_of
 from vthreads._cpython.threads import INHERITS_CONTEXT, LAZY_FIELDS, STARTED_EVENT, stdlib
+from vthreads._gates import kernel_state
 from vthreads._os.unpatched import get_ident
 from vthreads._sync import waits
 from vthreads._sync.coroutines import wait_for_thread
@@ -134,8 +135,10 @@ class Thread(threading.Thread, Generic[T_co]):
         if self._vthreads_in_order:
             launch.start_in_order(self)
         elif self._vthreads_virtual:
+            kernel_state.note_settings()
             launch.start_virtual(self, self._vthreads_pool, self._vthreads_inherit)
         else:
+            kernel_state.visit_own_settings()
             _start_platform(self)
 
     def _bootstrap_inner(self) -> None:

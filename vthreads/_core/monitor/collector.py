@@ -24,7 +24,7 @@ import greenlet
 from vthreads._config import FREE_THREADED, PACKAGE
 from vthreads._core import lifecycle, notices
 from vthreads._core.cancellation import Shield
-from vthreads._core.current import current_host, hosts
+from vthreads._core.current import current_host, host_if_known
 from vthreads._core.task import SLEEP, Host, Task
 from vthreads._core.waiter import Waiter
 from vthreads._cpython import frames, gc_heads, gc_state, sections
@@ -87,7 +87,7 @@ def _start(generation: int, interrupted: FrameType | None, in_section: bool) -> 
     if _ident is not None:  # The last one's callback has failed, as it can without memory.
         _finish()
     ident = _ident = get_ident()
-    host = hosts.get(ident)
+    host = host_if_known()
     if _asking.get(ident) == generation:
         del _asking[ident]
     elif not FREE_THREADED and (in_section or _is_unfit(host, interrupted)):
@@ -113,7 +113,7 @@ def _is_unfit(host: Host | None, frame: FrameType | None) -> bool:
         # From 3.12 a collection begins at the first check after the allocation. That is often the
         # entry of a runtime function, and a loop could starve if that counted as inside it.
         return code.co_code[frame.f_lasti] != _RESUME or _is_unfit(host, frame.f_back)
-    if host.is_carrier or (carrier := host.task.carrier) is None:
+    if host.is_carrier or not host.task.virtual or (carrier := host.task.carrier) is None:
         return False
     # A finalizer could not wait for a sibling while `Pinned` holds their carrier.
     return bool(carrier.idle_task.ident == _ident)  # type: ignore[attr-defined]

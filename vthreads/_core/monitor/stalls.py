@@ -169,9 +169,8 @@ class StallWatch:
             stall.ends()
 
     def _usage(self) -> Usage | None:
-        """Since the last reading. After a hand-off, a carrier runs on another kernel thread."""
-        found = shadows.whereabouts(self._carrier.idle_task.ident)
-        kernel_id = self._carrier.native_id if found is None else found.kernel_id
+        """Since the last reading. A carrier may have moved to a shadow's kernel thread."""
+        kernel_id = shadows.kernel_id_of(self._carrier.idle_task.ident, self._carrier.native_id)
         totals = thread_usage.of(kernel_id)
         if totals is None:
             return None

@@ -179,18 +179,20 @@ class Carrier(Host):
         try:
             # `self.task` changes before the switch, since a finalizer may run on arrival.
             if now < self.hub_due and self.ready:
-                self.task = successor = self.ready.popleft()
-                successor.greenlet.switch()
+                self.task = self.ready.popleft()
+                successor = self.task.greenlet
             elif now < self.hub_due and self.idle_workers and self.queues.unstarted:
-                worker = self.idle_workers.pop()
-                self.task = self.idle_task
-                worker.switch()
+                self.task, successor = self.idle_task, self.idle_workers.pop()
             else:
-                self.task = self.idle_task
-                self.hub.switch()
+                self.task, successor = self.idle_task, self.hub
+            if task.shadow is not None:
+                task.shadow.unmount(self.task)
+            successor.switch()
         finally:
             self.task = task
             thread_state.section[0] = section
+            if task.shadow is not None:
+                task.shadow.mount()
             if on_resume is not None:
                 on_resume()
             if saved is not None:

@@ -121,6 +121,7 @@ class Pool:
             carrier = self._carrier_of_its_own(task) or carrier
         if floating_point.mode() != floating_point.USUAL and task.fn is not None:
             task.fn = floating_point.in_present_mode(task.fn)
+        task.kernel_settings = host.task.kernel_settings
         registry[task.ident] = task
         task.state = QUEUED
         self._hand(task, carrier)

@@ -1,13 +1,10 @@
-/* Gates, shadows and hand-off: what the files of this folder share.
+/* What the files of this folder share. `vthreads/_gates/__init__.py` follows a call through them.
 
-   A *context* is what a thread looks like from inside: a stack, C thread-locals and a Python thread
-   state. A *runner* is a kernel thread. Each pthread has one of each, and here they come apart:
-   every context owns exactly one runner, though not always its *home*, the one it was born with.
-
-   A *shadow* is the context of an idle pthread, lent to a virtual thread. A *gate* stands in a
-   function pointer that leads into a library, and makes the call as a shadow, but on the caller's
-   runner. A call that returns soon has cost two switches of stack. For one that does not, there is
-   a *hand-off*: call and carrier go on side by side, on two runners, and the caller parks.
+   A pthread has two halves. Its *context* is what it looks like from inside: a stack, C
+   thread-locals and a Python thread state. Its *kernel thread* has the id, the signal mask and the
+   priority. A *shadow* is a pthread that is lent to a virtual thread, and its halves never part.
+   Those of a *caller*, which is a carrier or a compensating one, do: its context travels to a
+   shadow's kernel thread, and is that shadow's *guest* until it goes *home*.
 
    A field is guarded by the GIL unless its comment says otherwise. Atomics are sequentially
    consistent, except where a weaker order is written out. */
@@ -38,9 +35,10 @@
 /* What a library needs of a shadow. */
 typedef enum {
     LOAN_NONE,
-    LOAN_CALL,   /* any shadow, for the call alone */
-    LOAN_THREAD, /* the same shadow for as long as the thread lives */
-    LOAN_BY_BODY /* whatever the library of this Cython generator's code needs */
+    LOAN_CALL,    /* any shadow, for the call alone */
+    LOAN_THREAD,  /* the same shadow for as long as the thread lives */
+    LOAN_BY_BODY, /* whatever the library of this Cython generator's code needs */
+    LOAN_SETTINGS /* any kernel thread that has the thread's signal mask, affinity and priority */
 } Loan;
 
 /* What a gate must know about the function behind it. */
@@ -61,7 +59,7 @@ typedef enum {
     MAKES_RESULT
 } Signature;
 
-enum { ARGUMENTS = 5, TLS_WORDS = 2, TABLE_BITS = 13, TABLE_SIZE = 1 << TABLE_BITS };
+enum { ARGUMENTS = 5, TLS_WORDS = 2 };
 enum { IN_SECTION = 256 }; /* what an atomic section adds to `PyThreadState.tracing` */
 enum { NO_THREAD = -1 };   /* the `tid` of a record that a fork has left behind */
 typedef void *(*Entry)(void *, void *, void *, void *, void *);
@@ -72,95 +70,94 @@ typedef struct {
     uint16_t slot; /* for an operator or destructor: its offset in `PyHeapTypeObject` */
 } Site;
 
-typedef struct Context Context;
 typedef struct Shadow Shadow;
 
-typedef struct Runner {
-    _Atomic pid_t tid;           /* 0 while no thread is behind this record */
-    Context *owner;              /* guarded by `runners_lock`; read by the runner after its bell */
-    _Atomic int bell;            /* a futex: resume the owner */
-    Context *left;               /* this field and the next three are the runner's own */
-    struct Runner *ring_next;    /* to be rung once `left` is at rest */
-    sigset_t mask;               /* its signal mask, while it naps with every signal blocked */
-    char *nap_stack;             /* never freed, like the record */
-    Context *_Atomic stands_for; /* see credentials.c */
-} Runner;
-
-struct Context {
-    Registers registers;
-    Runner home, *runner; /* `runner` is changed under `runners_lock` */
-    _Atomic int at_rest;  /* a futex: `registers` are saved, and no runner is on this stack */
+typedef struct {
+    Registers registers; /* valid while the context is suspended */
     PyThreadState *state;
     void **tls[TLS_WORDS]; /* the thread-locals in which CPython keeps the current state */
     PyObject *ident;       /* its `pthread_t` */
-    int64_t clock_offset;  /* from its runner's processor time to its own */
-    Shadow *shadow;        /* the shadow that this is, if any */
-    Context *next;         /* in `contexts`, to which records are only ever added */
-};
+    _Atomic pid_t tid;     /* of its own kernel thread; 0 while the record is unused */
+    _Atomic int bell;      /* a futex, on which that kernel thread waits while it has no work */
+} Context;
 
-/* An OS thread that calls through gates for virtual threads: a carrier, or a compensating one. */
+/* Its record is reused but never freed, so any thread may read it. */
 typedef struct Caller {
     Context context;
-    PyObject *carrier;       /* the `Carrier`, if it is one */
-    Shadow *recent;          /* the kept shadow that it used last */
-    Shadow *_Atomic running; /* its call, while that is on its runner and may be handed off */
-    _Atomic long backlog;    /* how many threads were ready when a call last moved */
-    Shadow *seen;            /* this field and the next two are the watcher's own */
+    PyObject *carrier;        /* the `Carrier`, if it is one */
+    Shadow *_Atomic visiting; /* NULL at home; set by the kernel thread that resumes the context */
+    pid_t kernel_id;          /* of the kernel thread that it last arrived on */
+    int64_t clock_offset;     /* from that kernel thread's processor time to the caller's own */
+    /* While the context is away, its home waits on this stack with every signal blocked. */
+    char *waiting_stack;
+    _Atomic bool is_away;
+    sigset_t mask;              /* the home's signal mask, kept here meanwhile */
+    Context *next_stop;         /* whose bell the home rings once the context has left it */
+    Shadow *_Atomic stands_for; /* see `on_setxid` */
+    Shadow *_Atomic running;    /* its call, while that may be handed off */
+    _Atomic long backlog;       /* how many threads were ready when a call last sent it home */
+    Shadow *seen;               /* this field and the next two are the watcher's own */
     uint64_t seen_ticket;
     int64_t seen_at;
-    struct Caller *next; /* in `callers`, to which records are only ever added */
+    struct Caller *next; /* in `callers` */
 } Caller;
 
 /* A call begins INLINE, or PINNED if it cannot be handed off. One compare-and-swap of its ticket
-   leaves INLINE: to RETURNED or MOVED by the shadow, or to TAKEN by the watcher. The bits above
-   these count calls, so that the watcher cannot take a later call for the one it looked at. */
-enum { RETURNED, PINNED, INLINE, MOVED, TAKEN, STAGE_MASK = 7, NEXT_CALL = 8 };
+   leaves INLINE: to RETURNED by the shadow, or to HANDED_OFF by the shadow or the watcher. The bits
+   above these count calls, so that the watcher cannot take a later call for the one it saw. */
+enum { RETURNED, PINNED, INLINE, HANDED_OFF, STAGE_MASK = 3, NEXT_CALL = 4 };
 
 typedef struct {
     const Site *site;
     void *arguments[ARGUMENTS], *result;
     PyObject *sent; /* the second result of a SEND */
     Caller *caller;
-    PyObject *task;          /* borrowed; it stays the same while the shadow is kept */
-    void *frame, *own_frame; /* the innermost Python frames of the caller and of the idle shadow */
-    bool may_hand_off, finished;
-    bool has_host;           /* the shadow is in `policy.hosts` */
-    bool forked;             /* this is the child of a fork that the call made */
+    PyObject *task;          /* borrowed; it stays the same while the shadow is bound */
     const void *instruction; /* the one that makes the call */
-    int64_t released_at, released_for, clock_at_hand_off, clock_at_end;
-    _Atomic int8_t *credit; /* this field and the next two are for keeping.c */
-    uint64_t gil_turn;
-    int keeps;
+    /* The innermost Python frames of the caller, of the idle shadow, and as the GIL was released */
+    void *frame, *own_frame, *released_frame;
+    bool may_hand_off, finished;
+    bool has_host;    /* the shadow is in `policy.hosts` */
+    bool takes_turns; /* its callbacks may run only while they have the carrier */
+    bool forked;      /* this is the child of a fork that the call made */
+    int64_t released_at, released_for, clock_at_hand_off;
     _Atomic bool wants_gil;
-    _Atomic int caller_stands_by; /* a futex; see fork.c */
     fenv_t floating_point;
 } Call;
 
-/* IDLE and BUSY alternate. ENDING waits for the home runner, and EXITING for the pthread to end. */
-typedef enum { UNUSED, IDLE, BUSY, ENDING, EXITING, LEFT_BEHIND } ShadowState;
+/* UNUSED ──start──► BUSY ◄──► IDLE; either ──► ENDING ──► UNUSED; any ──fork──► LEFT_BEHIND */
+typedef enum { UNUSED, IDLE, BUSY, ENDING, LEFT_BEHIND } ShadowState;
 
+/* The value of `Task.shadow`. It outlives the shadow, to tell an ended thread's id. */
+typedef struct {
+    PyObject ob_base;
+    Shadow *shadow;
+    pid_t native_id;
+} Binding;
+
+/* Its record is reused but never freed, so any thread may read it. */
 struct Shadow {
     Context context;
     ShadowState state;
-    bool kept;        /* by a thread, until that ends */
-    bool soiled;      /* it may hold thread-locals of a thread that could not keep it */
-    bool orphaned;    /* its thread has ended in the middle of a call */
-    bool forked;      /* it has survived a fork, and has no runner */
-    PyObject *claims; /* borrowed: the dict that holds its claim, while it is kept */
+    pthread_t thread;
+    _Atomic int has_started; /* a futex, on which its starter waits */
+    Caller *guest;           /* the caller that is on its kernel thread, or on the way there */
+    Context *next_stop;      /* whose bell it rings once the guest has left */
+    Binding *binding;        /* NULL unless it is bound to a thread */
+    PyObject *claims;        /* borrowed: the dict that holds that thread's claim */
+    bool is_resident; /* the thread runs all its code on this kernel thread, and not just calls */
+    bool was_called;  /* since the thread last mounted */
+    bool orphaned;    /* the thread has ended in the middle of a call */
+    bool forked;      /* it has survived a fork, so its guest has no home */
+    PyObject *threads_greenlet, *main_greenlet; /* borrowed; see greenlets.c */
     _Atomic uint64_t ticket;
     Call call;
-    pthread_t thread;
-    void *stack;
-    Registers *ender; /* where `shadow_end` waits */
-    Shadow *next;     /* in one of shadows.c's lists */
+    Shadow *next_spare; /* in one of shadows.c's lists */
+    Shadow *next;       /* in `shadows` */
 };
 
 static inline int stage_of(const Shadow *shadow) {
     return shadow->ticket & STAGE_MASK;
-}
-
-static inline Context *born_with(Runner *runner) {
-    return (Context *)((char *)runner - offsetof(Context, home));
 }
 
 /* Fibonacci hashing: an index of so many bits. */
@@ -168,22 +165,20 @@ static inline size_t scatter(uint64_t key, int bits) {
     return key * UINT64_C(0x9E3779B97F4A7C15) >> (64 - bits);
 }
 
-/* One place in C may be quick for one line of Python and slow for another. Collisions cost time. */
-static inline size_t index_for(const void *place, const Call *call) {
-    return scatter((uintptr_t)place * 31 + (uintptr_t)call->instruction, TABLE_BITS);
-}
-
 /* What Python has provided. See `vthreads/_core/shadows.py`. */
 typedef struct {
-    PyObject *hosts, *current_greenlet, *park, *finish, *warn, *interrupt_due;
-    Py_ssize_t most_kept, most_shadows, cores;
+    PyObject *hosts, *interrupt_due, *park, *take_turn, *finish, *inherit, *await_end, *adopt_child;
+    Py_ssize_t most_in_use;  /* `max_shadows`; if it is 0, no thread is bound */
+    Py_ssize_t most_shadows; /* what the operating system has room for */
+    Py_ssize_t cores;
     _Atomic int64_t time_slice;
+    bool mask_has_changed; /* the runtime's threads no longer have the mask that they began with */
 } Policy;
 
-/* The attributes of the runtime's objects that are read here, and the key of a thread's claim. */
+/* The attributes of the runtime's objects that are used here, and the key of a thread's claim. */
 typedef struct {
-    PyObject *task, *carrier, *ready, *parent, *thread_state, *tripwire, *displaced, *shadow;
-    PyObject *interruption, *scopes;
+    PyObject *task, *carrier, *ready, *thread_state, *tripwire, *displaced, *interruption, *scopes;
+    PyObject *shadow, *kernel_settings, *claim;
 } Names;
 
 typedef struct {
@@ -202,11 +197,14 @@ Loan loan_at(const void *function);
 void *behind_gate(void *pointer);
 void store_pointer(void **where, void *value, bool stays_writable);
 void gate_pointer(void *pointer, Signature signature, size_t slot, Loan loan);
-void close_gates(void);
-void *invoke(const Site *site, void **arguments);
 void *enter_gate(void *first, void *second, void *third, void *fourth, void *fifth, int index);
 
+/* slots.c */
+void close_gates(void);
+void *invoke(const Site *site, void **arguments);
+
 /* objects.c */
+void gate_method(PyMethodDef *method, Loan loan);
 void **slot_of(PyTypeObject *type, size_t slot);
 bool is_cython_function(PyObject *object);
 void gate_calls(PyTypeObject *type, Loan loan);
@@ -219,62 +217,78 @@ void *call_maker(const Site *site, void **arguments);
 
 /* calls.c */
 extern THREAD_LOCAL bool is_platform_thread;
+Method visit;
+bool become_caller(void);
+void visit_bound(Shadow *shadow);
 void *call_through(PyThreadState *state, const Site *site, void **arguments);
 void *call_as_shadow(Shadow *shadow, PyObject **sent);
-void serve_calls(Shadow *shadow);
+bool serve_call(Shadow *shadow);
+
+/* travel.c */
+extern THREAD_LOCAL Caller *this_caller;
+extern Caller *_Atomic callers;
+int64_t read_clock(clockid_t clock);
+int64_t processor_time_of(pid_t tid);
+void futex_wait(_Atomic int *word, int value);
+void futex_wake(_Atomic int *word);
+void ring(Context *context);
+void await_bell(Context *context);
+void context_adopt(Context *context);
+Caller *caller_new(void);
+void leave_home(Caller *caller, Context *next_stop);
+void reopen_home(Caller *caller);
+void note_arrival(Caller *caller);
+void travel(Caller *caller, Shadow *to);
+void go_home(void);
+void host_guest(Shadow *shadow);
 
 /* shadows.c */
 extern THREAD_LOCAL Shadow *this_shadow;
-extern Py_ssize_t shadow_count, kept_count;
-void shadow_end(Shadow *shadow);
+extern Shadow *shadows;
+extern PyObject *shadows_by_ident;
+extern Py_ssize_t shadow_count, in_use_count;
+Method join_shadow;
 Shadow *shadow_new(void);
-Shadow *shadow_kept_by(PyThreadState *state);
-void shadow_keep(Shadow *shadow);
-Shadow *shadow_borrow(Loan loan, PyObject *task);
-void shadow_release(Shadow *shadow, bool was_handed_off);
+Shadow *shadow_borrow(PyObject *task);
+void shadow_release(Shadow *shadow);
+void shadow_vacated(Shadow *shadow);
+void shadow_end(Shadow *shadow);
+Shadow *shadow_named(PyObject *ident);
 void shadows_after_fork(Shadow *survivor);
+
+/* binding.c */
+extern PyTypeObject BindingType;
+extern Py_ssize_t bound_count;
+Shadow *shadow_bound_to(PyThreadState *state);
+bool shadow_keep(Shadow *shadow);
+bool has_own_settings(PyObject *task);
 
 /* hand_off.c */
 extern _Atomic long hand_offs;
 extern int calls_away; /* those whose callers are parked */
 void note_duration(Call *call);
 bool is_expected_to_leave(const Call *call);
-Runner *take_carrier(Shadow *shadow, uint64_t ticket);
-bool move_call(Shadow *shadow);
+bool send_home(Shadow *shadow, uint64_t ticket);
 PyThreadState *release_gil(void);
 void retake_gil(PyThreadState *state);
+PyGILState_STATE ensure_gil(void);
 void finish_handed_off(Shadow *shadow);
 void await_handed_off(Shadow *shadow, bool in_section);
 
-/* keeping.c */
-extern _Atomic uint64_t gil_turn;
-bool keep_gil(Shadow *shadow, const void *place);
-bool has_kept_gil(Shadow *shadow, bool was_brief);
-void revoke_gil(uint64_t turn, bool has_forked);
-
 /* watcher.c */
-extern THREAD_LOCAL Caller *this_caller;
-extern bool watcher_started;
 void rouse_watcher(void);
-Caller *caller_new(void);
+int start_watcher(void);
+void await_watcher(void);
 void watcher_after_fork(void);
 
-/* runners.c */
-extern Context *_Atomic contexts;
-extern pthread_mutex_t runners_lock;
-int64_t read_clock(clockid_t clock);
-int64_t runner_clock(const Runner *runner);
-void futex_wait(_Atomic int *word, int value);
-void futex_wake(_Atomic int *word);
-void *context_new(size_t size);
-Context *context_of(const void *thread_pointer);
-void context_bind(Context *context);
-void runner_ring(Runner *runner);
-void context_rest(Context *context, Runner *on, Runner *ring_next);
-void context_arrive(Context *context);
-void context_await_rest(Context *context);
-void runners_exchange(Context *first, Context *second);
-void carrier_go_home(Context *carrier, Context *shadow);
+/* keys.c */
+void probe_keys(void);
+void note_keys(void);
+void grant_keys(void);
+
+/* greenlets.c */
+bool follow_greenlets(void);
+PyObject *threads_greenlet(bool *is_in_older_greenlet);
 
 /* gil.c */
 const char *gil_probe(void);
@@ -294,17 +308,24 @@ void restore_links(void **links);
 Aside step_aside(PyThreadState *state);
 void step_back(const Aside *aside);
 bool is_in_callback(const Shadow *shadow);
+void *innermost_frame(PyThreadState *state);
 PyObject *ask_policy(PyObject *function, PyObject *const *arguments, size_t count);
 bool call_policy(PyObject *function, PyObject *const *arguments, size_t count);
 void state_unlist(PyThreadState *state);
-void state_rebind(PyThreadState *state);
+void state_resume_as_main(PyThreadState *state);
 void state_become_main(PyThreadState *state);
 
-/* credentials.c */
-bool guard_credentials(void);
+/* signals.c */
+Method share_mask, send_signal;
+bool guard_signals(void);
+
+/* handlers.c */
+typedef void (*Handler)(int, siginfo_t *, void *);
+void find_interpreter(void);
+void relay_handlers(void);
 
 /* fork.c */
-Method prepare_fork, stand_by, dismiss_caller;
+Method await_caller, stand_by, dismiss_caller;
 void adopt_child(Shadow *shadow);
 bool guard_forks(void);
 
@@ -312,7 +333,6 @@ bool guard_forks(void);
 extern Policy policy;
 extern Names names;
 extern PyInterpreterState *interpreter;
-Context *context_named(PyObject *ident);
 PyObject *peek(PyObject *owner, PyObject *name);
 
 #pragma GCC visibility pop

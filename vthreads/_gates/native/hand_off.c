@@ -1,26 +1,28 @@
 /* Hand-off: a call and its carrier part ways, and the caller parks until the call has ended.
 
-   It happens only where the GIL is released or a callback runs, so it adds no place at which
-   threads can interleave. There are two ways:
-
-   - The call *moves* to the shadow's runner and leaves the GIL to the carrier, which loses no time.
-     That is for a callback that waits, and for a release of the GIL that is expected to last.
-   - The watcher *takes* the carrier away from a call that has lasted unexpectedly. The call cannot
-     be stopped, so it is the carrier that goes on, on the shadow's runner. */
+   The call stays where it is, and the carrier is sent home: by the call, if a callback waits or a
+   release of the GIL is expected to last, and otherwise by the watcher. That happens only where the
+   GIL is released or a callback runs, so it adds no place at which threads can interleave. */
 #include "gates.h"
 
-/* In microseconds. A move costs about as much as a BRIEF call, so it pays only if other threads are
-   ready to run. During a LONG call they are likely to become so. */
+/* In microseconds. A hand-off costs about as much as a BRIEF call, so it pays only if other threads
+   are ready to run. During a LONG call they are likely to become so. */
 enum { BRIEF = 150, LONG = 1000, LONGEST = 4000 };
 enum { FEW_READY = 4, PAUSE = 5000, PAUSE_PER_THREAD = 100 }; /* see `let_carrier_catch_up` */
+enum { TABLE_BITS = 13, TABLE_SIZE = 1 << TABLE_BITS };
 
 _Atomic long hand_offs;
 int calls_away;
 static _Atomic uint16_t estimates[TABLE_SIZE]; /* for how long calls release the GIL */
 static bool only_waits[TABLE_SIZE];            /* the last handed-off call hardly computed */
 
+/* One function may be quick for one line of Python and slow for another. Collisions cost time. */
+static size_t index_for(const Call *call) {
+    return scatter((uintptr_t)call->site * 31 + (uintptr_t)call->instruction, TABLE_BITS);
+}
+
 static _Atomic uint16_t *estimate_for(const Call *call) {
-    return &estimates[index_for(call->site, call)];
+    return &estimates[index_for(call)];
 }
 
 void note_duration(Call *call) {
@@ -28,38 +30,15 @@ void note_duration(Call *call) {
     atomic_store_explicit(estimate_for(call), Py_MAX(took, earlier / 2), memory_order_relaxed);
 }
 
-static bool leave_inline(Shadow *shadow, uint64_t ticket, int stage) {
+/* As the shadow, or the watcher. The carrier takes the GIL for itself when it is home. */
+bool send_home(Shadow *shadow, uint64_t ticket) {
     if ((ticket & STAGE_MASK) != INLINE ||
-        !atomic_compare_exchange_strong(&shadow->ticket, &ticket, ticket - INLINE + stage))
+        !atomic_compare_exchange_strong(&shadow->ticket, &ticket, ticket - INLINE + HANDED_OFF))
         return false;
-    Context *carrier = &shadow->call.caller->context;
-    shadow->call.clock_at_hand_off = runner_clock(carrier->runner) + carrier->clock_offset;
-    shadow->context.at_rest = 0;
+    if (shadow != this_shadow)
+        *estimate_for(&shadow->call) = LONGEST;
     hand_offs++;
-    return true;
-}
-
-/* For the watcher, with `runners_lock` held. Return the runner that it must then ring, if any. */
-Runner *take_carrier(Shadow *shadow, uint64_t ticket) {
-    if (!leave_inline(shadow, ticket, TAKEN))
-        return NULL;
-    *estimate_for(&shadow->call) = LONGEST;
-    runners_exchange(&shadow->call.caller->context, &shadow->context);
-    return shadow->call.caller->context.runner;
-}
-
-/* As the shadow, with the GIL. If the call moves, it comes back from here without the GIL. */
-bool move_call(Shadow *shadow) {
-    if (!leave_inline(shadow, shadow->ticket, MOVED))
-        return false;
-    Context *self = &shadow->context, *carrier = &shadow->call.caller->context;
-    self->clock_offset = shadow->call.clock_at_hand_off - runner_clock(self->runner);
-    fenv_t floating_point;
-    fegetenv(&floating_point);
-    pass_gil(self, carrier);
-    switch_context(&self->registers, &carrier->registers);
-    context_arrive(self);
-    fesetenv(&floating_point);
+    ring(&shadow->call.caller->context);
     return true;
 }
 
@@ -73,10 +52,6 @@ bool is_expected_to_leave(const Call *call) {
     return estimate >= LONG || (estimate >= BRIEF && (PyErr_Occurred() || count_ready(call)));
 }
 
-static bool is_worth_moving(const Shadow *shadow) {
-    return stage_of(shadow) == INLINE && is_expected_to_leave(&shadow->call);
-}
-
 /* Among n calls that compute, the kernel gives the carrier one share in n for all its threads. So
    once the cores are taken, a call stays asleep while the carrier works off a burst of others. */
 static void let_carrier_catch_up(Caller *caller, long backlog) {
@@ -86,18 +61,23 @@ static void let_carrier_catch_up(Caller *caller, long backlog) {
     }
 }
 
-static bool move_and_release(Shadow *shadow) {
+static void release_and_hand_off(Shadow *shadow) {
     Call *call = &shadow->call;
     long backlog = call->caller->backlog = count_ready(call);
-    bool defers = backlog > FEW_READY && calls_away >= policy.cores &&
-                  !only_waits[index_for(call->site, call)];
-    bool moved = move_call(shadow);
-    if (moved && defers)
+    bool defers = backlog > FEW_READY && calls_away >= policy.cores && !only_waits[index_for(call)];
+    PyEval_SaveThread();
+    if (send_home(shadow, shadow->ticket) && defers)
         let_carrier_catch_up(call->caller, backlog);
-    return moved;
+    call->clock_at_hand_off = read_clock(CLOCK_THREAD_CPUTIME_ID);
 }
 
-/* A gated library calls these two in place of `PyEval_SaveThread` and `PyEval_RestoreThread`. */
+static void take_turn(Shadow *shadow) {
+    if (shadow && shadow->call.takes_turns && PyThreadState_Get() == shadow->context.state)
+        call_policy(policy.take_turn, NULL, 0);
+}
+
+/* A gated library calls these three in place of `PyEval_SaveThread`, `PyEval_RestoreThread` and
+   `PyGILState_Ensure`. */
 
 PyThreadState *release_gil(void) {
     PyThreadState *state = PyThreadState_Get();
@@ -106,10 +86,13 @@ PyThreadState *release_gil(void) {
         close_gates();
     if (!shadow || shadow->context.state != state)
         return PyEval_SaveThread();
-    if (!keep_gil(shadow, __builtin_return_address(0)) &&
-        !(is_worth_moving(shadow) && move_and_release(shadow)))
+    Call *call = &shadow->call;
+    call->released_frame = innermost_frame(state);
+    if (stage_of(shadow) == INLINE && is_expected_to_leave(call))
+        release_and_hand_off(shadow);
+    else
         PyEval_SaveThread();
-    shadow->call.released_at = read_clock(CLOCK_MONOTONIC);
+    call->released_at = read_clock(CLOCK_MONOTONIC);
     return state;
 }
 
@@ -118,59 +101,65 @@ void retake_gil(PyThreadState *state) {
     if (!shadow || !shadow->call.released_at)
         return PyEval_RestoreThread(state);
     Call *call = &shadow->call;
-    int64_t took = read_clock(CLOCK_MONOTONIC) - call->released_at + 1;
-    call->released_for += took;
+    call->released_for += read_clock(CLOCK_MONOTONIC) - call->released_at + 1;
     call->released_at = 0;
-    if (has_kept_gil(shadow, took < 1000 * BRIEF))
-        return;
     atomic_store_explicit(&call->wants_gil, true, memory_order_relaxed);
     PyEval_RestoreThread(state);
     atomic_store_explicit(&call->wants_gil, false, memory_order_relaxed);
+    int error = errno;
+    call->released_frame = call->frame;
+    take_turn(shadow);
+    errno = error;
 }
 
-/* As the shadow, when its function has returned: wake the caller, and nap. */
+PyGILState_STATE ensure_gil(void) {
+    PyGILState_STATE before = PyGILState_Ensure();
+    int error = errno;
+    if (before == PyGILState_UNLOCKED)
+        take_turn(this_shadow);
+    errno = error;
+    return before;
+}
+
+/* As the shadow, when its function has returned: wake the caller, and release the GIL. */
 void finish_handed_off(Shadow *shadow) {
-    Context *self = &shadow->context;
-    pthread_mutex_lock(&runners_lock); /* the watcher may still be exchanging the runners */
-    pthread_mutex_unlock(&runners_lock);
-    shadow->call.finished = true;
-    fegetenv(&shadow->call.floating_point);
-    shadow->call.clock_at_end = runner_clock(self->runner) + self->clock_offset;
+    Call *call = &shadow->call;
+    fegetenv(&call->floating_point);
+    if (call->clock_at_hand_off) {
+        int64_t computed = read_clock(CLOCK_THREAD_CPUTIME_ID) - call->clock_at_hand_off;
+        only_waits[index_for(call)] = computed < 1000 * LONG;
+    }
     while (!call_policy(policy.finish, NULL, 0))
         sched_yield();
+    call->finished = true;
     PyEval_SaveThread();
-    context_rest(self, self->runner, NULL);
 }
 
-/* As the caller, on whichever runner has resumed it. */
+/* As the caller, which has been sent home. */
 void await_handed_off(Shadow *shadow, bool in_section) {
     Call *call = &shadow->call;
-    Context *carrier = &call->caller->context;
-    if (stage_of(shadow) == MOVED) {
-        runner_ring(shadow->context.runner);
-    } else {
-        context_arrive(carrier);
-        PyEval_RestoreThread(carrier->state);
-    }
+    Caller *caller = call->caller;
+    reopen_home(caller);
+    PyEval_RestoreThread(caller->context.state);
+    note_arrival(caller);
+    shadow_vacated(shadow);
     close_gates();
-    state_renumber(carrier->state);
+    state_renumber(caller->context.state);
     call->has_host = true;
     PyObject *arguments[] = {shadow->context.ident, in_section ? Py_True : Py_False};
-    /* The shadow wakes us a moment before it is at rest. If it has been descheduled in between,
-       parking again lets the carrier go on meanwhile. */
+    /* The shadow wakes us a moment before it has finished. If it loses the GIL in between, parking
+       again lets the carrier go on meanwhile. */
     void **links = save_links(shadow);
     calls_away++;
     do
         call_policy(policy.park, arguments, 2);
-    while (!call->forked && !shadow->context.at_rest);
+    while (!call->forked && !call->finished);
     restore_links(links);
-    state_renumber(carrier->state);
-    if (!call->forked) {
-        calls_away--;
-        int64_t computed = call->clock_at_end - call->clock_at_hand_off;
-        carrier->clock_offset += computed;
-        only_waits[index_for(call->site, call)] = computed < 1000 * LONG;
-        carrier_go_home(carrier, &shadow->context);
-        fesetenv(&call->floating_point);
-    }
+    state_renumber(caller->context.state);
+    if (call->forked)
+        return;
+    calls_away--;
+    fesetenv(&call->floating_point);
+    if (shadow->is_resident)
+        travel(caller, shadow);
 }

@@ -40,7 +40,8 @@ static void track(PyObject *object) {
 
 /* stand_in(address, role). A role counts through the three kinds of maker, and then `functions`. */
 PyObject *stand_in(PyObject *Py_UNUSED(module), PyObject *args) {
-    void *functions[] = {track,        release_gil, retake_gil, signal_condition, find_thread_local,
+    void *functions[] = {track,        release_gil,      retake_gil,
+                         ensure_gil,   signal_condition, find_thread_local,
                          set_specific, set_tss};
     unsigned long where, role;
     if (!PyArg_ParseTuple(args, "kk", &where, &role))

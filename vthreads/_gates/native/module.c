@@ -1,5 +1,5 @@
-/* The module, and its self-test. `vthreads/_core/shadows.py` and
-   `vthreads/_gates/gating.py` are its only users. */
+/* The module, and its self-test. `vthreads/_core/shadows.py` and the modules of `vthreads/_gates`
+   are its only users. */
 #include "gates.h"
 
 Policy policy;
@@ -27,39 +27,57 @@ static void *identify(void *record) {
     return right && this_shadow == shadow ? shadow : NULL;
 }
 
+/* Travel to a new shadow, make a call as that, and come home. No thread is left afterwards. */
+static const char *try_a_call(void) {
+    static char waiting_stack[64 << 10];
+    Shadow *shadow = shadow_new();
+    if (!shadow)
+        return "their self-test could not start a thread";
+    Caller caller = {.waiting_stack = waiting_stack + sizeof waiting_stack};
+    context_adopt(&caller.context);
+    caller.kernel_id = caller.context.tid;
+    PyThreadState *state = caller.context.state = PyThreadState_Get();
+    Site site = {.entry = (Entry)(void *)identify};
+    shadow->call = (Call){.site = &site, .arguments = {shadow}, .caller = &caller};
+    travel(&caller, shadow);
+    bool is_right = call_as_shadow(shadow, NULL) == shadow;
+    pthread_t thread = shadow->thread;
+    shadow_end(shadow);
+    is_right = is_right && PyThreadState_Get() == state && !this_shadow;
+    Py_BEGIN_ALLOW_THREADS;
+    pthread_join(thread, NULL);
+    Py_END_ALLOW_THREADS;
+    return is_right ? NULL : "their self-test failed to switch threads";
+}
+
 static const char *test_self(void) {
     if (Py_Version != PY_VERSION_HEX)
         return "they were built for another release of Python, so vthreads must be "
                "reinstalled, with --no-cache-dir";
     const char *fault = processor_probe();
-    if (fault || (fault = gil_probe()))
+    if (fault || (fault = gil_probe()) || (fault = try_a_call()))
         return fault;
-    Shadow *shadow = shadow_new();
-    if (!shadow)
-        return "their self-test could not start a thread";
-    shadow->orphaned = true; /* so that it ends after the call */
-    Caller caller = {.context.registers.thread_pointer = get_thread_pointer()};
-    gil_bind(&caller.context);
-    PyThreadState *state = caller.context.state = PyThreadState_Get();
-    Site site = {.entry = (Entry)(void *)identify};
-    shadow->call = (Call){.site = &site, .arguments = {shadow}, .caller = &caller};
-    if (call_as_shadow(shadow, NULL) != shadow || PyThreadState_Get() != state || this_shadow)
-        return "their self-test failed to switch threads";
-    if (!guard_credentials() || !guard_forks())
+    if (!guard_signals() || !guard_forks())
         return "this glibc does not keep its threads as their self-test expects";
+    if (!follow_greenlets())
+        return "this greenlet does not have the functions that their self-test expects";
+    probe_keys();
     keep_hashes();
     return NULL;
 }
 
 static PyObject *start(PyObject *Py_UNUSED(module), PyObject *args) {
-    if (!PyArg_ParseTuple(args, "O!OOOOO", &PyDict_Type, &policy.hosts, &policy.current_greenlet,
-                          &policy.park, &policy.finish, &policy.warn, &policy.interrupt_due))
+    if (!PyArg_ParseTuple(args, "O!OOOOOOO", &PyDict_Type, &policy.hosts, &policy.interrupt_due,
+                          &policy.park, &policy.take_turn, &policy.finish, &policy.inherit,
+                          &policy.await_end, &policy.adopt_child))
         return NULL;
     Py_INCREF(args);
     interpreter = PyInterpreterState_Get();
-    const char *words[] = {"task",         "carrier",  "ready",     "parent",
-                           "thread_state", "tripwire", "displaced", "vthreads.shadow",
-                           "interruption", "scopes"};
+    if (PyType_Ready(&BindingType) || !(shadows_by_ident = PyDict_New()))
+        return NULL;
+    const char *words[] = {"task",     "carrier",         "ready",          "thread_state",
+                           "tripwire", "displaced",       "interruption",   "scopes",
+                           "shadow",   "kernel_settings", "vthreads.shadow"};
     for (size_t index = 0; index < Py_ARRAY_LENGTH(words); index++) {
         if (!(((PyObject **)&names)[index] = PyUnicode_InternFromString(words[index])))
             return NULL;
@@ -69,7 +87,7 @@ static PyObject *start(PyObject *Py_UNUSED(module), PyObject *args) {
 
 static PyObject *set_limits(PyObject *Py_UNUSED(module), PyObject *args) {
     double slice;
-    if (!PyArg_ParseTuple(args, "nnnd", &policy.most_kept, &policy.most_shadows, &policy.cores,
+    if (!PyArg_ParseTuple(args, "nnnd", &policy.most_in_use, &policy.most_shadows, &policy.cores,
                           &slice))
         return NULL;
     policy.time_slice = (int64_t)(slice * 1e9);
@@ -77,8 +95,7 @@ static PyObject *set_limits(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static PyObject *counts(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
-    return Py_BuildValue("innll", site_count, shadow_count, kept_count, (long)hand_offs,
-                         (long)gil_turn / 2);
+    return Py_BuildValue("innl", site_count, shadow_count, bound_count, (long)hand_offs);
 }
 
 static PyObject *gate(PyObject *Py_UNUSED(module), PyObject *objects) {
@@ -92,79 +109,77 @@ static PyObject *py_gate_calls(PyObject *Py_UNUSED(module), PyObject *type) {
     Py_RETURN_NONE;
 }
 
-static PyObject *call(PyObject *Py_UNUSED(module), PyObject *args) {
-    static const Site site = {(Entry)(void *)PyObject_Call, PLAIN, LOAN_THREAD, 0};
-    void *arguments[ARGUMENTS] = {NULL};
-    if (!PyArg_ParseTuple(args, "OO!", &arguments[0], &PyTuple_Type, &arguments[1]))
+/* gate_function(built_in, loan) */
+static PyObject *gate_function(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyCFunctionObject *function;
+    Loan loan;
+    if (!PyArg_ParseTuple(args, "O!I", &PyCFunction_Type, &function, &loan))
         return NULL;
-    return call_through(PyThreadState_Get(), &site, arguments);
+    gate_method(function->m_ml, loan);
+    Py_RETURN_NONE;
 }
 
-Context *context_named(PyObject *ident) {
-    void *pointer = PyLong_AsVoidPtr(ident);
-    return this_shadow && pointer == get_thread_pointer() ? &this_shadow->context
-                                                          : context_of(pointer);
+/* call(function, args, loan=LOAN_THREAD): call any function as though it were behind a gate. */
+static PyObject *call(PyObject *Py_UNUSED(module), PyObject *args) {
+    static const Site sites[] = {{(Entry)(void *)PyObject_Call, PLAIN, LOAN_THREAD, 0},
+                                 {(Entry)(void *)PyObject_Call, PLAIN, LOAN_CALL, 0}};
+    void *arguments[ARGUMENTS] = {NULL};
+    Loan loan = LOAN_THREAD;
+    if (!PyArg_ParseTuple(args, "OO!|I", &arguments[0], &PyTuple_Type, &arguments[1], &loan))
+        return NULL;
+    return call_through(PyThreadState_Get(), &sites[loan == LOAN_CALL], arguments);
+}
+
+static PyObject *py_go_home(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
+    go_home();
+    Py_RETURN_NONE;
 }
 
 /* The task that is calling this shadow, False if it is idle, and None for any other OS thread. A
    shadow that asks about itself is about to make its host. */
 static PyObject *task_of(PyObject *Py_UNUSED(module), PyObject *ident) {
-    Context *context = context_named(ident);
-    Shadow *shadow = context ? context->shadow : NULL;
+    Shadow *shadow = shadow_named(ident);
     if (!shadow || shadow->state != BUSY || !shadow->call.task)
-        return PyErr_Occurred() ? NULL : Py_NewRef(shadow ? Py_False : Py_None);
+        return Py_NewRef(shadow ? Py_False : Py_None);
     shadow->call.has_host |= shadow == this_shadow;
     return Py_NewRef(shadow->call.task);
 }
 
+static bool is_handed_off(const Shadow *shadow) {
+    return shadow && !shadow->forked && stage_of(shadow) == HANDED_OFF;
+}
+
+static PyObject *py_is_handed_off(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
+    return PyBool_FromLong(is_handed_off(this_shadow));
+}
+
 static PyObject *hand_off(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
-    Shadow *shadow = this_shadow;
-    if (!shadow || shadow->forked)
-        Py_RETURN_FALSE;
-    if (move_call(shadow))
-        PyEval_RestoreThread(shadow->context.state);
-    return PyBool_FromLong(stage_of(shadow) >= MOVED);
+    if (this_shadow && !this_shadow->forked)
+        send_home(this_shadow, this_shadow->ticket);
+    return PyBool_FromLong(is_handed_off(this_shadow));
 }
 
-/* The runner that a context is on. A call that has not been handed off is on its caller's. */
-static Runner *runner_under(Context *context) {
-    Shadow *shadow = context->shadow;
-    bool is_inline = shadow && shadow->state == BUSY && !shadow->forked && stage_of(shadow) < MOVED;
-    return is_inline ? shadow->call.caller->context.runner : context->runner;
+/* As the caller: have the shadow's callbacks ask for the carrier. Return whether one is running. */
+static PyObject *demand_turns(PyObject *Py_UNUSED(module), PyObject *ident) {
+    Shadow *shadow = shadow_named(ident);
+    shadow->call.takes_turns = true;
+    void *frame = innermost_frame(shadow->context.state);
+    return PyBool_FromLong(frame != shadow->call.frame && frame != shadow->call.released_frame);
 }
 
+/* The id of the kernel thread that an OS thread is on, and its processor time. */
 static PyObject *whereabouts(PyObject *Py_UNUSED(module), PyObject *ident) {
-    Context *context = context_named(ident);
-    if (!context)
+    Shadow *shadow = shadow_named(ident);
+    Caller *caller = shadow ? NULL : callers;
+    void *pointer = PyLong_AsVoidPtr(ident);
+    while (caller &&
+           (caller->context.tid <= 0 || caller->context.registers.thread_pointer != pointer))
+        caller = caller->next;
+    if (!shadow && !caller)
         return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
-    pthread_mutex_lock(&runners_lock);
-    Runner *runner = runner_under(context);
-    long long clock = runner_clock(runner) + context->clock_offset;
-    pthread_mutex_unlock(&runners_lock);
-    Shadow *shadow = context->shadow;
-    bool in_call = shadow && shadow->state == BUSY && !shadow->forked;
-    pid_t native_id = (in_call ? &shadow->call.caller->context : context)->home.tid;
-    return Py_BuildValue("kiLi", born_with(runner)->registers.thread_pointer,
-                         native_id > 0 ? native_id : runner->tid, clock, (int)runner->tid);
-}
-
-/* Choosing the runner and sending are one step, since a runner that naps takes no signal. One that
-   its context leaves just afterwards reads its clock first, and takes the signal then. */
-static PyObject *send_signal(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *task, *ident;
-    int number;
-    if (!PyArg_ParseTuple(args, "OOi", &task, &ident, &number))
-        return NULL;
-    Context *target = context_named(ident);
-    for (Context *each = contexts; each; each = each->next) {
-        Shadow *shadow = each->shadow;
-        if (shadow && shadow->state == BUSY && shadow->call.task == task && !shadow->call.finished)
-            target = each;
-    }
-    pthread_mutex_lock(&runners_lock);
-    bool sent = target && !bare_syscall(SYS_tgkill, getpid(), runner_under(target)->tid, number, 0);
-    pthread_mutex_unlock(&runners_lock);
-    return PyBool_FromLong(sent);
+    pid_t tid = shadow ? shadow->context.tid : caller->kernel_id;
+    long long clock = processor_time_of(tid) + (shadow ? 0 : caller->clock_offset);
+    return Py_BuildValue("iL", tid, clock);
 }
 
 static PyMethodDef methods[] = {{"start", start, METH_VARARGS, NULL},
@@ -175,13 +190,20 @@ static PyMethodDef methods[] = {{"start", start, METH_VARARGS, NULL},
                                 {"record_into", record_into, METH_O, NULL},
                                 {"gate", gate, METH_O, NULL},
                                 {"gate_calls", py_gate_calls, METH_O, NULL},
+                                {"gate_function", gate_function, METH_VARARGS, NULL},
                                 {"call", call, METH_VARARGS, NULL},
+                                {"visit", visit, METH_O, NULL},
+                                {"go_home", py_go_home, METH_NOARGS, NULL},
+                                {"join_shadow", join_shadow, METH_VARARGS, NULL},
                                 {"task_of", task_of, METH_O, NULL},
                                 {"hand_off", hand_off, METH_NOARGS, NULL},
+                                {"is_handed_off", py_is_handed_off, METH_NOARGS, NULL},
+                                {"demand_turns", demand_turns, METH_O, NULL},
                                 {"whereabouts", whereabouts, METH_O, NULL},
+                                {"share_mask", share_mask, METH_VARARGS, NULL},
                                 {"send_signal", send_signal, METH_VARARGS, NULL},
+                                {"await_caller", await_caller, METH_NOARGS, NULL},
                                 {"stand_by", stand_by, METH_O, NULL},
-                                {"prepare_fork", prepare_fork, METH_O, NULL},
                                 {"dismiss_caller", dismiss_caller, METH_NOARGS, NULL},
                                 {NULL, NULL, 0, NULL}};
 

@@ -1,259 +1,264 @@
-/* The life of a shadow: made on demand, borrowed for a call or kept by a thread, and then ended.
+/* The life of a shadow: started on demand, borrowed for a call or bound to a thread, and ended.
 
-   A thread's claim is a capsule in the dict of its thread state. That dict goes wherever the thread
-   goes and is cleared when it ends. A kept shadow ends then too, so its thread-locals get their
-   destructors and never reach another thread. No Python code runs on the way to a call, since that
-   would be a place for the GIL to move. */
+   A shadow is an ordinary pthread, with glibc's own stack. One that is neither in a call nor bound
+   is spare. A caller stays on the spare that it has used last, so that borrowing costs no journey,
+   and the other spares wait in a list. A bound shadow is never spare again: it ends with its
+   thread, so its thread-locals get their destructors and reach nobody else. */
 #include "gates.h"
 
-#include <sys/mman.h>
+#include <sys/prctl.h>
 
-enum { STACK_SIZE = 8 << 20, GUARD_SIZE = 64 << 10, MOST_IDLE = 32, MOST_SPARES = 16 };
+enum { MOST_SPARES = 32, MOST_STARTED_AHEAD = 16 };
 
 THREAD_LOCAL Shadow *this_shadow;
-Py_ssize_t shadow_count, kept_count;
-static Shadow *idle[2], *exiting, *unused; /* `idle` is indexed by `soiled` */
-static int idle_count;
+Shadow *shadows;
+PyObject *shadows_by_ident;
+Py_ssize_t shadow_count, in_use_count;
+static Shadow *spares, *unused;
+static int spare_count;
 
 static void push(Shadow **list, Shadow *shadow) {
-    shadow->next = *list;
+    shadow->next_spare = *list;
     *list = shadow;
 }
 
 static Shadow *pop(Shadow **list) {
     Shadow *shadow = *list;
     if (shadow)
-        *list = shadow->next;
+        *list = shadow->next_spare;
     return shadow;
 }
 
-static void *run_shadow(void *record) {
-    Shadow *shadow = record;
-    Context *context = &shadow->context;
-    context_bind(context);
-    gil_bind(context);
-    context->state = state_new();
-    this_shadow = shadow;
-    context_rest(context, &context->home, NULL);
-    serve_calls(shadow);
-    /* `shadow_end` has switched here. Only its own thread can unbind a thread state. */
-    this_shadow = NULL;
-    is_platform_thread = true;
-    if (context->state)
-        PyThreadState_Delete(context->state);
-    switch_context(&context->registers, shadow->ender);
-    context->home.tid = 0;
-    return NULL;
-}
-
 static void discard(Shadow *shadow) {
-    if (shadow->stack != MAP_FAILED)
-        munmap(shadow->stack, GUARD_SIZE + STACK_SIZE);
-    Py_CLEAR(shadow->context.ident);
+    shadow->context.tid = 0;
     shadow->state = UNUSED;
     push(&unused, shadow);
 }
 
-static void reap(void) {
-    for (Shadow **link = &exiting; *link;) {
-        if (pthread_tryjoin_np((*link)->thread, NULL) == 0)
-            discard(pop(link));
-        else
-            link = &(*link)->next;
-    }
+/* As the shadow. It ends as a thread of Python's does, and glibc then runs its destructors. */
+static void end_self(Shadow *shadow) {
+    PyThreadState *state = shadow->context.state;
+    PyEval_RestoreThread(state);
+    this_shadow = NULL;
+    is_platform_thread = true;
+    PyThreadState_Clear(state);
+    await_watcher();
+    if (shadow->context.ident && PyDict_DelItem(shadows_by_ident, shadow->context.ident))
+        PyErr_Clear();
+    Py_CLEAR(shadow->context.ident);
+    discard(shadow);
+    PyThreadState_DeleteCurrent();
 }
 
-/* The stack is ours and not glibc's, which would give it to another thread after a fork. */
-static bool start_thread(Shadow *shadow) {
-    shadow->stack = mmap(NULL, GUARD_SIZE + STACK_SIZE, PROT_READ | PROT_WRITE,
-                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_STACK | MAP_NORESERVE, -1, 0);
-    pthread_attr_t attributes;
-    if (shadow->stack == MAP_FAILED || mprotect(shadow->stack, GUARD_SIZE, PROT_NONE) ||
-        pthread_attr_init(&attributes))
-        return false;
-    pthread_attr_setstack(&attributes, (char *)shadow->stack + GUARD_SIZE, STACK_SIZE);
-    int error = pthread_create(&shadow->thread, &attributes, run_shadow, shadow);
-    pthread_attr_destroy(&attributes);
-    return !error;
-}
-
-static Shadow *shadow_start(void) {
-    Shadow *shadow = unused ? pop(&unused) : context_new(sizeof *shadow);
-    if (!shadow)
+static void *run_shadow(void *record) {
+    Shadow *shadow = this_shadow = record;
+    context_adopt(&shadow->context);
+    bool has_state = (shadow->context.state = state_new());
+    shadow->has_started = 1;
+    futex_wake(&shadow->has_started);
+    if (!has_state)
         return NULL;
-    shadow->context.shadow = shadow;
-    shadow->call.task = NULL;
-    shadow->context.at_rest = shadow->kept = shadow->soiled = false;
-    if (!start_thread(shadow)) {
-        discard(shadow);
-        return NULL;
-    }
-    shadow_count++;
-    shadow->state = BUSY;
-    return shadow;
-}
-
-static Shadow *await_start(Shadow *shadow) {
-    PyMemAllocatorEx allocator; /* one with hooks, such as tracemalloc's, may need the GIL */
-    PyMem_GetAllocator(PYMEM_DOMAIN_RAW, &allocator);
-    PyThreadState *released = allocator.ctx ? PyEval_SaveThread() : NULL;
-    context_await_rest(&shadow->context);
-    if (released)
-        PyEval_RestoreThread(released);
-    if (shadow->context.state && (shadow->context.ident = PyLong_FromSize_t(shadow->thread)))
-        return shadow;
-    PyErr_Clear();
-    shadow_end(shadow);
+    for (await_bell(&shadow->context); shadow->state != ENDING; await_bell(&shadow->context))
+        host_guest(shadow);
+    end_self(shadow);
     return NULL;
 }
 
-/* While other calls keep the cores busy, a new thread may wait long for its first turn. So spares
-   are then started with it, and the carrier waits once for them all. */
-Shadow *shadow_new(void) {
-    reap();
-    Shadow *first = shadow_start(), *spares = NULL, *spare;
-    for (int count = Py_MIN(4 * calls_away, MOST_SPARES); first && count; count--) {
-        if (shadow_count < policy.most_shadows && (spare = shadow_start()))
-            push(&spares, spare);
-    }
-    while ((spare = pop(&spares))) {
-        if (await_start(spare))
-            shadow_release(spare, false);
-    }
-    return first ? await_start(first) : NULL;
-}
-
-/* Give shadows that have no call their home runners back, as far as other such shadows have them.
-   What a call in progress stands in the way of is done when that call ends. */
-static void settle(Shadow *shadow) {
-    pthread_mutex_lock(&runners_lock);
-    while (shadow) {
-        Context *context = &shadow->context;
-        Shadow *holder = context->home.owner->shadow;
-        if (!holder || holder->state == BUSY)
-            break;
-        if (holder != shadow)
-            runners_exchange(context, &holder->context);
-        if (shadow->state == ENDING) {
-            shadow->state = EXITING;
-            push(&exiting, shadow);
-            runner_ring(&context->home);
-        }
-        shadow = holder == shadow ? NULL : holder;
-    }
-    pthread_mutex_unlock(&runners_lock);
-}
-
-void shadow_end(Shadow *shadow) {
-    shadow_count--;
-    if (shadow->context.state)
-        PyThreadState_Clear(shadow->context.state);
-    shadow->state = ENDING;
-    pthread_mutex_lock(&runners_lock); /* the watcher may still be reading the state */
-    pthread_mutex_unlock(&runners_lock);
-    Registers ender = {NULL, get_thread_pointer()};
-    shadow->ender = &ender;
-    switch_context(&ender, &shadow->context.registers);
-    settle(shadow);
-    reap();
-}
-
-static void on_thread_end(PyObject *claim) {
-    Shadow *shadow = PyCapsule_GetPointer(claim, NULL);
-    shadow->claims = NULL;
-    if (shadow->state == LEFT_BEHIND || shadow->forked || Py_IsFinalizing())
+/* From Linux 6.17 a process has its own table of futexes, which is sized by its cores. Every idle
+   shadow waits in that, and every wake-up in the process searches one of its lists. */
+static void grow_futex_table(void) {
+    enum { FUTEX_HASH = 78, SET_SLOTS = 1, GET_SLOTS = 2, GROWTH = 8 };
+    static Py_ssize_t next_growth = 256;
+    if (shadow_count < next_growth)
         return;
-    kept_count--;
-    shadow->kept = false;
-    shadow->orphaned = shadow->state == BUSY;
-    if (!shadow->orphaned)
-        shadow_end(shadow);
+    next_growth *= GROWTH;
+    int slots = prctl(FUTEX_HASH, GET_SLOTS, 0, 0, 0);
+    if (0 < slots && slots < next_growth)
+        prctl(FUTEX_HASH, SET_SLOTS, next_growth, 0, 0);
 }
 
-Shadow *shadow_kept_by(PyThreadState *state) {
-    Shadow *shadow = this_caller ? this_caller->recent : NULL;
-    if (shadow && shadow->claims && shadow->claims == state->dict)
+static Shadow *unused_record(void) {
+    Shadow *shadow = pop(&unused);
+    if (shadow || !(shadow = calloc(1, sizeof *shadow)))
         return shadow;
-    PyObject *claim = state->dict ? PyDict_GetItemWithError(state->dict, names.shadow) : NULL;
-    shadow = claim ? PyCapsule_GetPointer(claim, NULL) : NULL;
-    if (shadow && this_caller)
-        this_caller->recent = shadow;
-    return shadow;
+    shadow->next = shadows;
+    return shadows = shadow;
 }
 
-static void warn_once(void) {
-    static bool warned;
-    if (!warned) {
-        warned = true;
-        call_policy(policy.warn, NULL, 0);
-    }
-}
-
-/* Make a borrowed shadow the current thread's own, if the limit allows. */
-void shadow_keep(Shadow *shadow) {
-    if (kept_count >= policy.most_kept) {
-        shadow->soiled = true;
-        return warn_once();
-    }
-    PyObject *claims = PyThreadState_GetDict();
-    PyObject *claim = claims ? PyCapsule_New(shadow, NULL, NULL) : NULL;
-    if (claim && PyDict_SetDefault(claims, names.shadow, claim) == claim) {
-        PyCapsule_SetDestructor(claim, on_thread_end);
-        shadow->kept = true;
-        shadow->claims = claims;
-        kept_count++;
-    } else {
-        shadow->soiled = true;
-        PyErr_Clear();
-    }
-    Py_XDECREF(claim);
-}
-
-/* Return a busy shadow, or NULL if none can be had. No error may be pending. */
-Shadow *shadow_borrow(Loan loan, PyObject *task) {
-    bool soils = loan == LOAN_THREAD && kept_count >= policy.most_kept;
-    Shadow *shadow = pop(&idle[soils]);
-    if (!shadow && soils)
-        shadow = pop(&idle[false]);
-    if (shadow)
-        idle_count--;
-    else if (shadow_count < policy.most_shadows)
-        shadow = shadow_new();
-    if (!shadow) {
-        warn_once();
+/* On failure this sets `errno`. */
+static Shadow *start_thread(void) {
+    if (shadow_count >= policy.most_shadows)
+        return errno = ENOMEM, NULL;
+    Shadow *shadow = unused_record();
+    if (!shadow)
         return NULL;
-    }
     shadow->state = BUSY;
-    shadow->call.task = task;
-    state_renumber(shadow->context.state);
-    if (loan == LOAN_THREAD)
-        shadow_keep(shadow);
+    shadow->call.task = shadow->threads_greenlet = shadow->main_greenlet = NULL;
+    int error = pthread_create(&shadow->thread, NULL, run_shadow, shadow);
+    if (error) {
+        discard(shadow);
+        return errno = error, NULL;
+    }
+    shadow_count++;
     return shadow;
 }
 
-void shadow_release(Shadow *shadow, bool was_handed_off) {
-    if (!shadow->kept && (shadow->orphaned || idle_count >= MOST_IDLE)) {
-        shadow->orphaned = false;
+static bool await_start(Shadow *shadow) {
+    PyMemAllocatorEx allocator; /* one with hooks, such as tracemalloc's, may need the GIL */
+    PyMem_GetAllocator(PYMEM_DOMAIN_RAW, &allocator);
+    PyThreadState *released = allocator.ctx ? PyEval_SaveThread() : NULL;
+    while (!atomic_exchange(&shadow->has_started, 0))
+        futex_wait(&shadow->has_started, 0);
+    if (released)
+        PyEval_RestoreThread(released);
+    if (!shadow->context.state) {
+        shadow_count--;
+        pthread_join(shadow->thread, NULL);
+        discard(shadow);
+        return errno = ENOMEM, false;
+    }
+    PyObject *ident = shadow->context.ident = PyLong_FromSize_t(shadow->thread);
+    PyObject *address = ident ? PyLong_FromVoidPtr(shadow) : NULL;
+    bool is_listed = address && !PyDict_SetItem(shadows_by_ident, ident, address);
+    Py_XDECREF(address);
+    if (is_listed)
+        return true;
+    PyErr_Clear();
+    pthread_detach(shadow->thread);
+    shadow_end(shadow);
+    return errno = ENOMEM, false;
+}
+
+static void add_spare(Shadow *shadow) {
+    if (spare_count >= MOST_SPARES) {
+        pthread_detach(shadow->thread);
         return shadow_end(shadow);
     }
     shadow->state = IDLE;
-    if (!shadow->kept) {
-        push(&idle[shadow->soiled], shadow);
-        idle_count++;
+    push(&spares, shadow);
+    spare_count++;
+}
+
+/* Return a busy shadow, or set `errno`. While other calls keep the cores busy, a new thread may
+   wait long for its first turn. So spares are then started with it, and all are awaited at once. */
+Shadow *shadow_new(void) {
+    go_home(); /* a new thread inherits the settings of the kernel thread that starts it */
+    Shadow *first = start_thread(), *others = NULL, *other;
+    if (!first)
+        return NULL;
+    for (int count = Py_MIN(4 * calls_away, MOST_STARTED_AHEAD); count; count--) {
+        if ((other = start_thread()))
+            push(&others, other);
     }
-    if (was_handed_off && !shadow->forked)
-        settle(shadow);
+    while ((other = pop(&others))) {
+        if (await_start(other))
+            add_spare(other);
+    }
+    grow_futex_table();
+    return await_start(first) ? first : NULL;
+}
+
+static Shadow *take_spare(void) {
+    Shadow *shadow = this_caller->visiting;
+    if (shadow && !shadow->binding && shadow->state == IDLE)
+        return shadow;
+    if ((shadow = pop(&spares))) {
+        spare_count--;
+        return shadow;
+    }
+    int error = start_watcher();
+    return error ? (errno = error, NULL) : shadow_new();
+}
+
+/* Return a busy shadow whose guest the caller is, or raise. No error may be pending. */
+Shadow *shadow_borrow(PyObject *task) {
+    if (policy.most_in_use && in_use_count >= policy.most_in_use) {
+        PyErr_Format(PyExc_RuntimeError,
+                     "can't start new thread for a call into C: %zd shadows are in use and "
+                     "max_shadows is %zd; raise it with configure() or VTHREADS_MAX_SHADOWS.",
+                     in_use_count, policy.most_in_use);
+        return NULL;
+    }
+    Shadow *shadow = take_spare();
+    if (!shadow) {
+        PyErr_Format(PyExc_RuntimeError,
+                     "can't start new thread for a call into C: %zd shadows are in use, and the "
+                     "system refuses another (%s); use fewer threads, or raise its limits.",
+                     in_use_count, strerror(errno));
+        return NULL;
+    }
+    in_use_count++;
+    shadow->state = BUSY;
+    shadow->call.task = task;
+    state_renumber(shadow->context.state);
+    travel(this_caller, shadow);
+    grant_keys();
+    return shadow;
+}
+
+/* After a call. */
+void shadow_release(Shadow *shadow) {
+    shadow->state = IDLE;
+    if (shadow->binding || shadow->forked)
+        return;
+    in_use_count--;
+    if (shadow->orphaned) {
+        pthread_detach(shadow->thread);
+        shadow_end(shadow);
+    } else if (!shadow->guest) {
+        add_spare(shadow);
+    }
+}
+
+/* After its guest has left. */
+void shadow_vacated(Shadow *shadow) {
+    shadow->guest = NULL;
+    if (shadow->state == IDLE && !shadow->binding)
+        add_spare(shadow);
+}
+
+/* The caller of this must join or detach the pthread. */
+void shadow_end(Shadow *shadow) {
+    shadow->state = ENDING;
+    shadow->orphaned = false;
+    shadow_count--;
+    if (shadow->guest)
+        travel(shadow->guest, NULL);
+    ring(&shadow->context);
+}
+
+/* join_shadow(ident, seconds): whether an ending shadow's pthread has gone within that time. If
+   `seconds` is None, it is left to end alone. */
+PyObject *join_shadow(PyObject *Py_UNUSED(module), PyObject *args) {
+    enum { SECOND = 1000000000 };
+    pthread_t thread;
+    PyObject *seconds;
+    if (!PyArg_ParseTuple(args, "kO", &thread, &seconds))
+        return NULL;
+    if (seconds == Py_None)
+        return PyBool_FromLong(!pthread_detach(thread));
+    int64_t end = read_clock(CLOCK_REALTIME) + (int64_t)(PyFloat_AsDouble(seconds) * SECOND);
+    PyThreadState *state = PyEval_SaveThread();
+    int error = pthread_timedjoin_np(thread, NULL, &(struct timespec){end / SECOND, end % SECOND});
+    PyEval_RestoreThread(state);
+    return PyBool_FromLong(error != ETIMEDOUT);
+}
+
+/* NULL for any other OS thread. */
+Shadow *shadow_named(PyObject *ident) {
+    PyObject *address = PyDict_GetItem(shadows_by_ident, ident);
+    Shadow *shadow = address ? PyLong_AsVoidPtr(address) : NULL;
+    return shadow && shadow->state != LEFT_BEHIND ? shadow : NULL;
 }
 
 /* In the child of a fork: forget every shadow but this one, which may be NULL. */
 void shadows_after_fork(Shadow *survivor) {
-    for (Context *context = contexts; context; context = context->next) {
-        if (context->shadow && context->shadow != survivor)
-            context->shadow->state = LEFT_BEHIND;
+    for (Shadow *shadow = shadows; shadow; shadow = shadow->next) {
+        if (shadow != survivor)
+            shadow->state = LEFT_BEHIND;
     }
-    idle[false] = idle[true] = exiting = unused = NULL;
-    idle_count = calls_away = 0;
-    shadow_count = kept_count = survivor != NULL;
-    if (survivor)
-        survivor->forked = survivor->kept = true;
+    spares = unused = NULL;
+    spare_count = calls_away = 0;
+    shadow_count = in_use_count = survivor != NULL;
+    bound_count = survivor && survivor->binding;
 }

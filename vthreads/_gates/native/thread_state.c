@@ -116,7 +116,7 @@ void lend_thread(Shadow *lent) {
         handled = handled->previous_item;
     shadow->exc_state.exc_value = Py_XNewRef(handled->exc_value);
     lent->call.own_frame = FRAME(shadow);
-    lent->call.frame = FRAME(shadow) = calling_frame(caller);
+    lent->call.frame = lent->call.released_frame = FRAME(shadow) = calling_frame(caller);
 }
 
 void return_thread(Shadow *lent) {
@@ -162,6 +162,10 @@ bool is_in_callback(const Shadow *shadow) {
 #endif
 }
 
+void *innermost_frame(PyThreadState *state) {
+    return FRAME(state);
+}
+
 static void add_room(PyThreadState *state, int calls) {
     state->py_recursion_remaining += calls;
 #if PY_MINOR_VERSION == 12 || PY_MINOR_VERSION == 13
@@ -169,7 +173,8 @@ static void add_room(PyThreadState *state, int calls) {
 #endif
 }
 
-/* Between these two CPython can be called, whatever the depth and whatever error is pending. */
+/* Between these two CPython can be called, whatever the depth and whatever error is pending. A new
+   error is kept only if none was. */
 Aside step_aside(PyThreadState *state) {
     Aside aside = {state, {NULL}};
     if (PyErr_Occurred())
@@ -180,7 +185,7 @@ Aside step_aside(PyThreadState *state) {
 
 void step_back(const Aside *aside) {
     add_room(aside->state, -HEADROOM);
-    if (aside->error[0] || PyErr_Occurred())
+    if (aside->error[0])
         PyErr_Restore(aside->error[0], aside->error[1], aside->error[2]);
 }
 
@@ -218,17 +223,18 @@ void state_unlist(PyThreadState *state) {
     state->prev = state->next = NULL;
 }
 
-/* Call it as the context. The fork has made `PyGILState_Ensure` forget which state that has. */
-void state_rebind(PyThreadState *state) {
+/* Call it as the context. The child's main thread is a caller and its shadow by turns, and the fork
+   has made `PyGILState_Ensure` forget which state one of them has. */
+void state_resume_as_main(PyThreadState *state) {
 #if PY_MINOR_VERSION < 15
     PyThread_tss_set(&_PyRuntime.autoTSSkey, state);
 #endif
-    (void)state;
+    _PyRuntime.main_thread = state->thread_id;
 }
 
 void state_become_main(PyThreadState *state) {
-    state_rebind(state);
-    _PyRuntime.main_thread = state->thread_id;
+    state->next = interpreter->threads.head;
+    state->next->prev = interpreter->threads.head = state;
 #if PY_MINOR_VERSION >= 13
     _PyRuntime.main_tstate = state;
 #endif

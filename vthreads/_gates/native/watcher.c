@@ -1,4 +1,4 @@
-/* The watcher: a thread without the GIL that finds calls which hold up their carrier or the GIL.
+/* The watcher: a thread without the GIL that finds calls which hold up their carrier.
 
    It looks twice a millisecond while calls are being made, and otherwise sleeps. A call publishes
    itself and then reads `awake`; the watcher clears `awake` and then looks once more. So one of the
@@ -7,10 +7,9 @@
 
 enum { TICK = 500000, QUIET_TICKS = 20 };
 
-THREAD_LOCAL Caller *this_caller;
-static Caller *_Atomic callers;
 static _Atomic int awake, called;
-bool watcher_started;
+static bool is_started;
+static pthread_mutex_t looking = PTHREAD_MUTEX_INITIALIZER; /* held while it reads a thread state */
 
 void rouse_watcher(void) {
     atomic_store_explicit(&called, 1, memory_order_relaxed);
@@ -20,46 +19,48 @@ void rouse_watcher(void) {
     }
 }
 
-/* With `runners_lock` held, which keeps the shadow's thread state from being freed. */
-static Runner *look_at(Caller *caller, int64_t now) {
+static void look_at(Caller *caller, int64_t now) {
     Shadow *shadow = caller->running;
     if (!shadow || Py_IsFinalizing())
-        return NULL;
+        return;
     uint64_t ticket = shadow->ticket;
     if (shadow != caller->seen || ticket != caller->seen_ticket) {
         caller->seen = shadow;
         caller->seen_ticket = ticket;
         caller->seen_at = now;
-        return NULL;
+        return;
     }
     /* While the call only waits for the GIL, the carrier could not run either. */
     bool released = has_released_gil(shadow) && !shadow->call.wants_gil;
-    int64_t slice = policy.time_slice;
-    bool overran = slice && now - caller->seen_at >= slice && is_in_callback(shadow);
-    return released || overran ? take_carrier(shadow, ticket) : NULL;
+    if (released || (now - caller->seen_at >= policy.time_slice && is_in_callback(shadow)))
+        send_home(shadow, ticket);
 }
 
 /* Return whether any call has been in progress since the last look. */
 static bool look(void) {
-    static uint64_t seen_turn;
-    revoke_gil(seen_turn, false);
-    bool busy = atomic_exchange(&called, 0) | (seen_turn = gil_turn) % 2;
+    bool busy = atomic_exchange(&called, 0);
     for (Caller *caller = callers; caller; caller = caller->next) {
         if (!caller->running)
             continue;
         busy = true;
-        pthread_mutex_lock(&runners_lock);
-        Runner *successor = look_at(caller, read_clock(CLOCK_MONOTONIC));
-        pthread_mutex_unlock(&runners_lock);
-        if (successor)
-            runner_ring(successor);
+        pthread_mutex_lock(&looking);
+        look_at(caller, read_clock(CLOCK_MONOTONIC));
+        pthread_mutex_unlock(&looking);
     }
     return busy;
+}
+
+/* Before the thread state of a shadow that has no call is freed. */
+void await_watcher(void) {
+    pthread_mutex_lock(&looking);
+    pthread_mutex_unlock(&looking);
 }
 
 static void *run_watcher(void *Py_UNUSED(nothing)) {
     for (int quiet = 0;; nanosleep(&(struct timespec){0, TICK}, NULL)) {
         quiet = look() ? 0 : quiet + 1;
+        if (quiet <= 1 || quiet == QUIET_TICKS)
+            relay_handlers();
         if (quiet > QUIET_TICKS) {
             awake = 0;
             if (!look())
@@ -71,53 +72,25 @@ static void *run_watcher(void *Py_UNUSED(nothing)) {
     return NULL;
 }
 
-static bool start_watcher(void) {
+/* Return 0, or an error's number. */
+int start_watcher(void) {
+    if (is_started)
+        return 0;
+    go_home();
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     pthread_t thread;
-    bool done = !pthread_create(&thread, NULL, run_watcher, NULL) && !pthread_detach(thread);
+    int error = pthread_create(&thread, NULL, run_watcher, NULL);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return done;
-}
-
-static pthread_key_t farewell;
-
-static void on_thread_exit(void *caller) {
-    this_caller = NULL;
-    is_platform_thread = true;
-    ((Caller *)caller)->context.home.tid = 0;
-}
-
-/* Set `this_caller`, for an OS thread's first call. No error may be pending. */
-Caller *caller_new(void) {
-    if (!callers && pthread_key_create(&farewell, on_thread_exit))
-        return NULL;
-    watcher_started = watcher_started || start_watcher();
-    Caller *caller = callers;
-    while (caller && caller->context.home.tid)
-        caller = caller->next;
-    if (!caller && (caller = context_new(sizeof *caller))) {
-        caller->next = callers;
-        callers = caller;
-    }
-    PyObject *ident = caller ? PyLong_FromSize_t(pthread_self()) : NULL;
-    if (!ident || pthread_setspecific(farewell, caller)) {
-        Py_XDECREF(ident);
-        PyErr_Clear();
-        return NULL;
-    }
-    Py_XSETREF(caller->context.ident, ident);
-    caller->carrier = NULL;
-    context_bind(&caller->context);
-    gil_bind(&caller->context);
-    return this_caller = caller;
+    is_started = !error;
+    return error ? error : pthread_detach(thread);
 }
 
 /* In the child of a fork. */
 void watcher_after_fork(void) {
+    pthread_mutex_init(&looking, NULL);
     for (Caller *caller = callers; caller; caller = caller->next)
         caller->running = NULL;
-    watcher_started = false;
-    revoke_gil(gil_turn, true); /* a library may have forked by itself */
+    is_started = false;
 }

@@ -5,6 +5,7 @@
 #define GATE_SIZE 16
 
 #ifndef __ASSEMBLER__
+#include <cpuid.h>
 #include <sys/auxv.h>
 #include <sys/syscall.h>
 #include <ucontext.h>
@@ -27,6 +28,12 @@ long bare_syscall(long number, long first, long second, long third, long fourth)
 /* Offsets from the thread pointer, in glibc's `struct pthread`. The self-test checks them. */
 enum { PTHREAD_LIST_OFFSET = 704, PTHREAD_TID_OFFSET = 720, RSEQ_SIGNATURE = 0x53053053 };
 
+/* Where a function may begin on a suspended context's stack. */
+static inline void *free_stack_of(const Registers *registers) {
+    enum { RED_ZONE = 128, ALIGNMENT = 16 };
+    return (void *)(((uintptr_t)registers->stack_pointer - RED_ZONE) / ALIGNMENT * ALIGNMENT);
+}
+
 static inline const char *processor_probe(void) {
     enum { HAS_FSGSBASE = 2, ARCH_SHSTK_STATUS = 0x5005 };
     long features = 0;
@@ -34,6 +41,33 @@ static inline const char *processor_probe(void) {
         return "programs may not set the thread pointer here (FSGSBASE, from Linux 5.9)";
     bare_syscall(SYS_arch_prctl, ARCH_SHSTK_STATUS, (long)&features, 0, 0);
     return features ? "the processor checks return addresses (CET) in this process" : NULL;
+}
+
+/* A kernel thread's rights to memory that has a protection key. Each key has two bits, of which the
+   lower forbids all access, as it does until the key is allocated. */
+typedef uint32_t KeyRights;
+#define NO_KEY_RIGHTS UINT32_C(0x55555555)
+
+static inline bool has_protection_keys(void) {
+    unsigned ignored, features = 0;
+    __get_cpuid_count(7, 0, &ignored, &ignored, &features, &ignored);
+    return features & bit_OSPKE;
+}
+
+static inline KeyRights get_key_rights(void) {
+    KeyRights rights;
+    __asm__ volatile("rdpkru" : "=a"(rights) : "c"(0) : "rdx");
+    return rights;
+}
+
+static inline void set_key_rights(KeyRights rights) {
+    __asm__ volatile("wrpkru" : : "a"(rights), "c"(0), "d"(0) : "memory");
+}
+
+/* `rights`, but with those of `others` to each key that only `others` may use. */
+static inline KeyRights add_key_rights(KeyRights rights, KeyRights others) {
+    KeyRights added = 3 * (rights & ~others & NO_KEY_RIGHTS);
+    return (rights & ~added) | (others & added);
 }
 
 /* Whether a signal has interrupted the very `tgkill` that sent it. */

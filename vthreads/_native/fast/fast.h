@@ -18,7 +18,7 @@
     X(Task, args) X(Task, carrier) X(Task, daemon) X(Task, fn) X(Task, greenlet) X(Task, ident) \
     X(Task, interruption) X(Task, joiners) X(Task, registry) X(Task, scopes) X(Task, since) \
     X(Task, state) X(Task, target) X(Task, thread) X(Task, waiter) X(Task, dictionary) \
-    X(Task, sentinel) \
+    X(Task, sentinel) X(Task, shadow) X(Task, kernel_settings) \
     X(Host, ready) X(Host, sleeping) X(Host, state) X(Host, task) \
     X(Carrier, hub) X(Carrier, hub_due) X(Carrier, idle_task) X(Carrier, idle_workers) \
     X(Carrier, mounted_at) X(Carrier, pool) X(Carrier, queues) X(Carrier, reactor) \
@@ -47,7 +47,7 @@
     X(_profile_hook) X(_put) X(_qsize) X(_started) X(_target) X(_trace_hook) X(_vthreads_guard) \
     X(_vthreads_interrupted) X(_vthreads_task) X(_waiters) X(_wake_next) X(add) X(block) \
     X(is_shutdown) X(item) X(maxsize) X(not_empty) X(not_full) X(open) X(pinning_targets) X(queue) \
-    X(quota) X(release) X(gr_context) X(wake_joiners) \
+    X(quota) X(release) X(gr_context) X(wake_joiners) X(mount) X(unmount) \
     X(sleep) X(start) X(unfinished_tasks) X(wake)
 
 /* Each fast path, with its number of arguments. */

@@ -56,6 +56,7 @@ static bool stays_here(PyObject *carrier) {
 static int queue_here(PyObject *carrier, PyObject *task) {
     PyObject *registry = PEEK(carrier, Carrier_registry);
     SET(task, Task_registry, registry);
+    SET(task, Task_kernel_settings, PEEK(PEEK(carrier, Host_task), Task_kernel_settings));
     if (PyDict_SetItem(registry, PEEK(task, Task_ident), task) < 0)
         return -1;
     SET(task, Task_state, the.QUEUED);

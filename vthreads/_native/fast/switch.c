@@ -64,6 +64,12 @@ static PyObject *successor(PyObject *carrier, double now) {
     return PyList_SetSlice(workers, last, last + 1, NULL) < 0 ? NULL : Py_NewRef(worker);
 }
 
+/* Call a method of `Task.shadow`. Those cannot fail. */
+static void tell_shadow(PyObject *task, PyObject *method, PyObject *argument) {
+    PyObject *args[] = {PEEK(task, Task_shadow), argument};
+    discard(PyObject_VectorcallMethod(method, args, argument ? 2 : 1, NULL));
+}
+
 static bool is_collecting(void) {
     return __atomic_load_n((int *)PyMemoryView_GET_BUFFER(the.collecting)->buf, __ATOMIC_SEQ_CST);
 }
@@ -110,10 +116,14 @@ static int switch_away(const Caller *caller, PyObject *waiter, PyObject *deadlin
     if (own.sentinel && PEEK(task, Task_sentinel) != own.sentinel)
         SET(task, Task_sentinel, own.sentinel);
     Owned next = successor(carrier, now);
+    if (next && PEEK(task, Task_shadow) != Py_None)
+        tell_shadow(task, name.unmount, PEEK(carrier, Host_task));
     int outcome = next ? discard(PyGreenlet_Switch((PyGreenlet *)next, NULL, NULL)) : -1;
     if (PEEK(carrier, Host_task) != task)
         SET(carrier, Host_task, task);
     state->tracing = section;
+    if (outcome == 0 && PEEK(task, Task_shadow) != Py_None)
+        tell_shadow(task, name.mount, NULL);
     Locals strays = swap_locals(state, own);
     Py_XDECREF(strays.sentinel);
     Py_XDECREF(strays.key);

@@ -1,0 +1,123 @@
+/* Binding a shadow to a thread, for the rest of that thread's life.
+
+   The thread's *claim* is a capsule in the dict of its thread state. That dict goes wherever the
+   thread goes, and is cleared when it ends, which ends the shadow too.
+
+   A bound shadow's kernel thread runs no other thread's code. So whoever runs a bound thread calls
+   `mount` and `unmount` of its `Task.shadow`, before and after each turn. */
+#include "gates.h"
+
+#include <structmember.h>
+
+Py_ssize_t bound_count;
+
+static void on_thread_end(PyObject *claim) {
+    Shadow *shadow = PyCapsule_GetPointer(claim, NULL);
+    shadow->claims = NULL;
+    if (shadow->state == LEFT_BEHIND || shadow->forked || Py_IsFinalizing())
+        return;
+    bound_count--;
+    shadow->binding->shadow = NULL;
+    Py_CLEAR(shadow->binding);
+    shadow->is_resident = shadow->was_called = false;
+    shadow->threads_greenlet = NULL;
+    shadow->orphaned = shadow->state == BUSY;
+    if (shadow->orphaned)
+        return;
+    in_use_count--;
+    PyObject *ident = Py_NewRef(shadow->context.ident);
+    shadow_end(shadow);
+    call_policy(policy.await_end, &ident, 1);
+    Py_DECREF(ident);
+}
+
+/* The shadow of the thread that has this state, if it is bound. */
+Shadow *shadow_bound_to(PyThreadState *state) {
+    if (!state->dict)
+        return NULL;
+    Shadow *shadow = this_caller ? this_caller->visiting : NULL;
+    if (shadow && shadow->claims == state->dict)
+        return shadow;
+    PyObject *claim = PyDict_GetItemWithError(state->dict, names.claim);
+    return claim ? PyCapsule_GetPointer(claim, NULL) : NULL;
+}
+
+/* Whether a thread may have inherited other settings than those of the runtime's threads. */
+bool has_own_settings(PyObject *task) {
+    return policy.mask_has_changed || peek(task, names.kernel_settings) != Py_None;
+}
+
+/* On the kernel thread of a borrowed shadow: bind it to the current thread, or raise. */
+bool shadow_keep(Shadow *shadow) {
+    if (shadow->binding || !policy.most_in_use)
+        return true;
+    PyObject *task = shadow->call.task, *claims = PyThreadState_GetDict();
+    Binding *binding = PyObject_New(Binding, &BindingType);
+    if (binding) {
+        binding->shadow = NULL;
+        binding->native_id = shadow->context.tid;
+    }
+    PyObject *claim = claims && binding ? PyCapsule_New(shadow, NULL, NULL) : NULL;
+    if (!claim || PyDict_SetItem(claims, names.claim, claim)) {
+        Py_XDECREF(claim);
+        Py_XDECREF(binding);
+        return PyErr_NoMemory();
+    }
+    PyCapsule_SetDestructor(claim, on_thread_end);
+    Py_DECREF(claim);
+    binding->shadow = shadow;
+    shadow->binding = binding;
+    shadow->claims = claims;
+    bound_count++;
+    if (has_own_settings(task))
+        call_policy(policy.inherit, (PyObject *[]){task, (PyObject *)binding}, 2);
+    PyObject_SetAttr(task, names.shadow, (PyObject *)binding); /* a slot, so this cannot fail */
+    return true;
+}
+
+static bool is_free(const Shadow *shadow) {
+    return shadow && shadow->state == IDLE && !shadow->guest;
+}
+
+static PyObject *mount(Binding *self, PyObject *Py_UNUSED(nothing)) {
+    Shadow *shadow = self->shadow;
+    if (!shadow || !shadow->is_resident || shadow->state != IDLE)
+        Py_RETURN_NONE;
+    /* A carrier may mount a thread for a moment while a compensating one is making its call. */
+    if (this_caller && this_caller->carrier ? is_free(shadow) : become_caller())
+        visit_bound(shadow);
+    Py_RETURN_NONE;
+}
+
+/* unmount(successor): that is the task which runs next, or None. If it is likely to need its own
+   shadow, then going straight there saves a journey. */
+static PyObject *unmount(Binding *self, PyObject *successor) {
+    PyObject *binding = successor == Py_None ? NULL : peek(successor, names.shadow);
+    if (!this_caller || binding == (PyObject *)self)
+        Py_RETURN_NONE;
+    Shadow *next = binding && binding != Py_None ? ((Binding *)binding)->shadow : NULL;
+    if (is_free(next) && (next->was_called || next->is_resident)) {
+        next->was_called = false;
+        travel(this_caller, next);
+    } else if (this_caller->visiting == self->shadow) {
+        go_home();
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *reside(Binding *self, PyObject *Py_UNUSED(nothing)) {
+    if (self->shadow)
+        self->shadow->is_resident = true;
+    return mount(self, NULL);
+}
+
+static PyMethodDef methods[] = {{"mount", (PyCFunction)mount, METH_NOARGS, NULL},
+                                {"unmount", (PyCFunction)unmount, METH_O, NULL},
+                                {"reside", (PyCFunction)reside, METH_NOARGS, NULL},
+                                {NULL, NULL, 0, NULL}};
+static PyMemberDef members[] = {{"native_id", T_INT, offsetof(Binding, native_id), READONLY, NULL},
+                                {NULL, 0, 0, 0, NULL}};
+
+PyTypeObject BindingType = {PyVarObject_HEAD_INIT(NULL, 0).tp_name = "vthreads.Binding",
+                            .tp_basicsize = sizeof(Binding), .tp_methods = methods,
+                            .tp_members = members};
