@@ -25,7 +25,7 @@ def _name_called_at(code: CodeType, offset: int) -> str:
     earlier = [each for each in earlier if each.opname not in ("PRECALL", "EXTENDED_ARG")]
     # The end of a `with` block calls its method with three Nones that are not in the source.
     if all(
-        (each.opname, each.argval, each.positions) == ("LOAD_CONST", None, call.positions)
+        "CONST" in each.opname and each.argval is None and each.positions == call.positions
         for each in earlier[-_EXIT_ARGUMENTS:]
     ):
         return "__exit__"
