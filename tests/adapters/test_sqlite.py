@@ -243,6 +243,25 @@ def test_a_callback_that_a_view_hides_may_wait_and_query(alone, connect, compens
     alone(run).result(PATIENCE)
 
 
+def test_a_function_may_query_from_inside_a_gated_librarys_callback():
+    @program
+    def _():
+        import ctypes
+        import sqlite3
+
+        import vthreads
+
+        vthreads.patch_all()
+
+        def run():
+            db = sqlite3.connect(":memory:")
+            through_c = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: db.execute("SELECT 7").fetchone()[0])
+            db.create_function("ask", 0, lambda: through_c())
+            return db.execute("SELECT ask()").fetchone()
+
+        assert vthreads.Thread.of_virtual().daemon(True).start(run).result(10) == (7,)
+
+
 def test_hooks_see_only_the_users_statements(alone, connect, compensated):
     def run():
         traced = []

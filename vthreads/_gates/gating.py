@@ -73,6 +73,15 @@ def compiled_if_loaded() -> ModuleType | None:
     return _outcome if isinstance(_outcome, ModuleType) else None
 
 
+def on_shadow(function: Callable[..., object]) -> Callable[..., object]:
+    """Make an ungated function run as the same OS thread as the gated calls in its callbacks."""
+    if (compiled := compiled_if_loaded()) is None:
+        return function
+    return functools.wraps(function)(
+        lambda *args: compiled.call(function, args, _LOANS[Kind.PER_CALL])
+    )
+
+
 def _load() -> ModuleType | str:
     if _outcome is not None:
         return _outcome

@@ -31,6 +31,7 @@ def defines(position: int, keyword: str) -> Policy:
 
         def call(connection: object, /, *args: object, **kwargs: object) -> object:
             name, state = args[0] if args else kwargs.get("name"), state_of(connection)
+            state.has_callbacks = True
             if isinstance(name, str):
                 note_callback(name)
             if len(args) > position and callable(callback := args[position]):

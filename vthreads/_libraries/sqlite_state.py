@@ -25,6 +25,7 @@ from vthreads._core import (
     current_task,
     yield_if_overrun,
 )
+from vthreads._gates import gating
 from vthreads._io.calls import Call
 from vthreads._io.files.pace import SLOW, Pace
 from vthreads._os.unpatched import monotonic
@@ -95,6 +96,7 @@ class ConnectionState:
         "anchor",
         "called_back",
         "cursors",
+        "has_callbacks",
         "in_place",
         "is_calling_in_place",
         "listing",
@@ -113,7 +115,7 @@ class ConnectionState:
         self.in_place = False  # The connection is set up for calls in place.
         self.timeout: int | None = None  # This is the user's busy timeout, while C's is 0.
         self.anchor: object = None
-        self.is_calling_in_place = False
+        self.has_callbacks = self.is_calling_in_place = False
         self.called_back = False  # The call in progress has run a function of the user's.
 
     def check_thread(self) -> None:
@@ -185,6 +187,9 @@ class ConnectionState:
                     pace.owed = _FOR_GOOD
         if self.timeout is not None:
             self.restore_settings(connection)
+        if self.has_callbacks and not self.is_calling_in_place:
+            # A callback may come back to the connection from inside a gated library, as a shadow.
+            fn = gating.on_shadow(fn)
         if not on_carrier:
             return fn(*args)
         if pace is None:
