@@ -6,7 +6,11 @@ import pytest
 
 import vthreads
 from tests.support import quiet
+from vthreads._gates import gating
 
+if gating.status().why_off:
+    # Some tests load C libraries, after which no thread of the others would share a carrier.
+    vthreads.configure(max_shadows=0)
 vthreads.patch_all()
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

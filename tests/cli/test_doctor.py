@@ -16,7 +16,7 @@ def words(done):
 def test_it_shows_the_settings_and_why_a_part_is_off():
     report = words(command("doctor", VTHREADS_NATIVE=0, VTHREADS_PARALLELISM=3))
     assert "gates: off, because the setting native is false" in report
-    assert "Hand-off off, because" in report and "vthreads.offload()" in report
+    assert "Hand-off off, because" in report and "Threads share carriers, until" in report
     assert "Carriers 3, and at most 512" in report and "max_shadows as the system allows" in report
     assert all(label in report for label in ("CPython 3.", "Poller", "Cached reads"))
 
@@ -26,9 +26,15 @@ def test_it_shows_how_the_extensions_of_a_module_are_treated(package, tmp_path):
     (tmp_path / "app.py").write_text("import lxml.etree, markupsafe")
     report = words(command("doctor", "-m", "app", cwd=tmp_path))
     is_off = gating.status().why_off
-    treatment = "except from preemption" if is_off else "gated, with a shadow for each thread"
+    treatment = "bound from birth" if is_off else "gated, with a shadow for each thread"
     assert f"{treatment}: lxml.etree " in report and "fault in vthreads" not in report
     assert "markupsafe._speedups keeps the GIL" in report.partition("left alone")[2]
+
+
+def test_it_names_the_import_that_has_threads_bound_from_birth(tmp_path):
+    (tmp_path / "app.py").write_text("import ctypes; ctypes.CDLL(None)")
+    report = words(command("doctor", "-m", "app", cwd=tmp_path, VTHREADS_NATIVE=0))
+    assert "Threads bound from birth, each to a carrier of its own, because ctypes keeps" in report
 
 
 def test_only_the_mount_that_holds_the_working_directory_gets_the_overlay_note(monkeypatch):

@@ -140,11 +140,12 @@ def test_collections_that_are_put_off_leave_the_older_generations_their_turns():
 
         @atomic
         def allocate():
-            before = gc.get_count()[1:]
-            kept = [[] for _ in range(100_000)]
-            assert kept and gc.get_count()[1:] == before
+            return [[] for _ in range(100_000)]
 
+        gc.collect()
+        gc.set_threshold(700, 1000)
         vthreads.run(allocate)
+        assert gc.get_count()[1] < 20  # It counts the young collections that were not put off.
 
 
 @with_gil

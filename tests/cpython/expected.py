@@ -2,15 +2,14 @@
 
 import sys
 
-_NATIVE_ID = "a virtual thread's `native_id` is its carrier's, so threads share one"
+from vthreads._gates import gating
+
+_NATIVE_ID = "without gates a virtual thread's `native_id` is its carrier's, so threads share one"
 _MACHINERY = "it inspects private fields that `threading` uses to start and join OS threads"
 _EVERY, _BEFORE_3_13 = (4, 0), (3, 13)
 
 # The id, the first Python in which it does not fail or exist, and the reason.
 FAILURES = [
-    ("test_threading.ThreadTests.test_various_ops", _EVERY, _NATIVE_ID),
-    ("test_threading.ThreadTests.test_various_ops_large_stack", _EVERY, _NATIVE_ID),
-    ("test_threading.ThreadTests.test_various_ops_small_stack", _EVERY, _NATIVE_ID),
     (
         "test_threading.ThreadTests.test_limbo_cleanup",
         _EVERY,
@@ -29,6 +28,11 @@ FAILURES = [
         "the traceback of a patched call refers to its arguments, as any Python function's does",
     ),
 ]
+if gating.status().why_off:
+    FAILURES += [
+        (f"test_threading.ThreadTests.test_various_ops{stack}", _EVERY, _NATIVE_ID)
+        for stack in ("", "_large_stack", "_small_stack")
+    ]
 
 
 def expected_failures():

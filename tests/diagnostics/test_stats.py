@@ -62,7 +62,8 @@ def test_stats_count_states_and_events():
             time.sleep(0.001)
         assert vthreads.stats().compensations == before + 1, "a closed scheduler's totals are kept"
 
-    program(check, VTHREADS_PARALLELISM=1, VTHREADS_NATIVE=0)  # A gated call would not pin.
+    # Neither a gated call nor a bound thread would pin.
+    program(check, VTHREADS_PARALLELISM=1, VTHREADS_NATIVE=0, VTHREADS_MAX_SHADOWS=0)
 
 
 def test_the_scheduling_delay_shows_a_thread_that_was_kept_waiting(alone):

@@ -113,7 +113,7 @@ def test_a_change_that_is_reported_once_reaches_each_kind_of_wait(tmp_path):
                 assert libc.mount(b"/proc", sys.argv[1].encode(), None, 0x5000, None) == 0
                 assert watcher.result()
 
-    done = program(watch_mounts, tmp_path, check=False)
+    done = program(watch_mounts, tmp_path, check=False, VTHREADS_MAX_SHADOWS=0)
     if done.returncode == 77:
         pytest.skip("this process may not make a mount namespace")
     assert done.returncode == 0, done.stderr
@@ -198,7 +198,7 @@ def test_options_from_another_process_and_a_low_water_mark_are_obeyed():
         adopted.send(b"cd")
         print(reader.result())
 
-    assert program(receive).stdout == "timed out\nb'abcd'\n"
+    assert program(receive, VTHREADS_MAX_SHADOWS=0).stdout == "timed out\nb'abcd'\n"
 
 
 @pytest.fixture

@@ -66,12 +66,3 @@ def test_a_wait_in_a_callback_is_shown_above_its_caller(gates, alone):
     until(lambda: record_of(thread) == ("park", ["sort", "compare"]))
     vthreads.unpark(thread)
     thread.result(PATIENCE)
-
-
-def test_without_gates_one_warning_says_what_is_not_protected(package):
-    package("lxml")
-    source = "import vthreads; vthreads.patch_all(); import json, lxml.etree, lxml.objectify"
-    (line,) = program(source, VTHREADS_NATIVE=0).stderr.splitlines()
-    assert line.startswith("lxml.etree is a C library") and "gates are off because" in line
-    assert "thread-locals" in line and "vthreads.offload()" in line
-    assert program(source.partition(", lxml")[0], VTHREADS_NATIVE=0).stderr == ""

@@ -15,6 +15,7 @@ import psutil
 
 from vthreads import _config, _native
 from vthreads._cli.failure import Failure
+from vthreads._core import bound_carrier
 from vthreads._diagnostics.text import counted, printable
 from vthreads._gates import audit, gating, unprotected
 from vthreads._os import c_stack, loaded, nowait, poller, verdicts
@@ -29,7 +30,10 @@ _GATED = {
     Kind.PER_CALL: "gated, with a shadow for each call",
 }
 _UNGATED = {Kind.ADAPTED: "adapted, and not gated", Kind.STATELESS: "left alone, and preemptible"}
-_UNPROTECTED = "not protected, except from preemption"
+_WITHOUT_GATES = {
+    Kind.PER_THREAD: "not gated, so new threads are bound from birth",
+    Kind.PER_CALL: "not gated, so a slow call holds up a carrier that is shared",
+}
 
 
 def _python() -> str:
@@ -53,8 +57,22 @@ def _hand_off() -> Iterator[str]:
         yield "on: C libraries see a real thread, and a slow call frees its carrier"
     else:
         yield f"off, because {why_off}"
-        yield f"For a C library that expects real threads: {unprotected.NOT_PROTECTED}"
-        yield unprotected.CURE
+
+
+def _threads() -> Iterator[str]:
+    """Call it after the imports, since any of them may change this."""
+    if _config.setting("max_shadows") == 0:
+        yield "never bound, because max_shadows is 0, so they share C libraries' thread-locals"
+    elif gating.status().why_off is None:
+        yield "share carriers, and each is bound by its first call into a library that keeps state"
+    elif bound_carrier.cause is None:
+        yield "share carriers, until a C library that keeps state for each thread is loaded"
+    else:
+        yield (
+            "bound from birth, each to a carrier of its own, because"
+            f" {printable(bound_carrier.cause)} keeps state for each thread"
+        )
+        yield f"Load it before threads start. {unprotected.WHAT_REMAINS}"
 
 
 def _preemption(time_slice: float) -> str:
@@ -131,17 +149,14 @@ def _import(name: str) -> None:
         raise Failure(f"importing {name!r} failed with {cause}") from None
 
 
-def _say_extensions(modules: list[str]) -> None:
-    sys.path.insert(0, os.getcwd())
-    for name in modules:
-        _import(name)
+def _say_extensions() -> None:
     groups: dict[str, list[str]] = {}
     paths = {path: name for name, path in sorted(loaded.extension_modules().items(), reverse=True)}
     for path, name in reversed(paths.items()):
         kind, reason = verdicts.of_extension(path)
         if kind in _GATED or kind in _UNGATED:
             is_gated = loaded.named(path) in gating.gated
-            treatment = _UNGATED.get(kind) or (_GATED[kind] if is_gated else _UNPROTECTED)
+            treatment = _UNGATED.get(kind) or (_GATED if is_gated else _WITHOUT_GATES)[kind]
             if not _is_standard_or_ours(name):
                 groups.setdefault(treatment, []).append(printable(f"{name} {reason}"))
     if not groups:
@@ -174,9 +189,13 @@ def main(options: argparse.Namespace) -> None:
         patch_all()
     except ValueError as error:
         raise Failure(str(error)) from None
+    sys.path.insert(0, os.getcwd())
+    for name in options.modules or ():
+        _import(name)
     _say("Python", _python())
     _say("Compiled parts", *_compiled_parts())
     _say("Hand-off", *_hand_off())
+    _say("Threads", *_threads())
     _say("Preemption", _preemption(settings.time_slice))
     _say("Poller", _poller())
     _say("Cached reads", _cached_reads(), *_overlay_note())
@@ -187,4 +206,4 @@ def main(options: argparse.Namespace) -> None:
     )
     _say("Limits", *limits)
     if options.modules:
-        _say_extensions(options.modules)
+        _say_extensions()

@@ -20,6 +20,7 @@ from weakref import WeakSet
 from vthreads import _config
 from vthreads._concurrent.unseen import Unseen
 from vthreads._core import (
+    Carrier,
     Host,
     Task,
     atomic,
@@ -194,7 +195,7 @@ class Crew:
                 self._run(task, worker, me)
                 task = None
                 me.interruption = None  # An interrupt for that task must not reach the next.
-                if carrier.started > 1 and self._cover_the_rest():
+                if isinstance(carrier, Carrier) and carrier.started > 1 and self._cover_the_rest():
                     return  # The carrier can run its other threads, and the standby takes over.
         finally:
             self._retire(me)

@@ -31,6 +31,7 @@ from vthreads._core.descriptors import (
     Duplicate,
     before_close,
     before_receiving,
+    note_sending,
     reactor_of,
     wait_fd,
     wait_fds,
@@ -39,10 +40,12 @@ from vthreads._core.monitor import collector, pacing, pins
 from vthreads._core.monitor.preemption import allow_while_holding_locks
 from vthreads._core.parking_lot import ParkingLot, join
 from vthreads._core.runtime import next_ident, number_of, runtime
+from vthreads._core.scheduler import bound_carrier
 from vthreads._core.scheduler.carrier import Carrier, call_on_mount, use_context
 from vthreads._core.scheduler.compensation import BlockingCall
 from vthreads._core.scheduler.pool import Pool
 from vthreads._core.spawning import (
+    bind_new_threads,
     blocking,
     blocking_unbounded,
     carrier_of,
@@ -73,6 +76,7 @@ __all__ = [
     "raise_later",
     # Starting work.
     "Pool",
+    "bind_new_threads",
     "blocking",
     "blocking_unbounded",
     "next_ident",
@@ -90,6 +94,7 @@ __all__ = [
     "FileWaiter",
     "before_close",
     "before_receiving",
+    "note_sending",
     "reactor_of",
     "wait_fd",
     "wait_fds",
@@ -120,6 +125,7 @@ __all__ = [
     # Looking inside.
     "BlockingCall",
     "Carrier",
+    "bound_carrier",
     "carrier_of",
     "innermost_frames",
     "known_hosts",

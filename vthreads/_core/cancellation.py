@@ -87,6 +87,8 @@ class Alarm(CancelScope):
         self._task = self._host.task
         self._scopes = _enter(self._task, self)
         self._host.cooperative += 1
+        if self.force:
+            self._host.expect_force()
         return self
 
     @atomic

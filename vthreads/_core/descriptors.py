@@ -142,11 +142,22 @@ def _yield_for_reply(carrier: Carrier) -> None:
     carrier.yield_to(carrier.queues.yielded)
 
 
-def before_receiving(carrier: Carrier, fd: int) -> None:
-    """Let other threads go first if this one has just sent on `fd`, as a reply is seldom there."""
-    just_sent, carrier.reactor.sent_on = carrier.reactor.sent_on == fd, -1
-    if just_sent and (carrier.ready or carrier.queues.yielded):
-        _yield_for_reply(carrier)
+def note_sending(host: Host, fd: int) -> None:
+    (host.reactor if isinstance(host, Carrier) else host).sent_on = fd  # type: ignore[union-attr]
+
+
+def before_receiving(host: Host, fd: int) -> bool:
+    """Return whether to try reading before waiting. Just after a send, a reply is seldom there.
+
+    So on a carrier the other threads go first, and a platform thread begins with its wait.
+    """
+    if not isinstance(host, Carrier):
+        just_sent, host.sent_on = host.sent_on == fd, -1  # type: ignore[attr-defined]
+        return not just_sent
+    just_sent, host.reactor.sent_on = host.reactor.sent_on == fd, -1
+    if just_sent and (host.ready or host.queues.yielded):
+        _yield_for_reply(host)
+    return True
 
 
 def _waiting_for(fd: int) -> list[FileWaiter]:

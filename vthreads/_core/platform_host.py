@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from vthreads._core import lingering
+from vthreads._core import lingering, shared_bells
 from vthreads._core.task import GONE, Host, Task, Wait
 from vthreads._core.waiter import FileWaiter
 from vthreads._cpython import signals
@@ -51,19 +51,23 @@ def _wait(bare_wait: Callable[[float], T], unit: float, deadline: float | None) 
 
 
 class PlatformHost(Host):
-    __slots__ = ("_bell", "_signal", "native_id")
+    __slots__ = ("_bell", "_signal", "bell_group", "native_id", "sent_on")
 
     def __init__(self, task: Task) -> None:
         super().__init__(task, _DISCARD, False)
         self.native_id = unpatched.get_native_id()
+        self.sent_on = -1  # The thread has just written to this socket.
         self._signal = unpatched.Signal()
+        self.bell_group: shared_bells.Group | None = None
         self._bell: Bell | None = None  # It is there while the thread waits for descriptors.
 
     def wake(self) -> bool:
         self._signal.send()
         lingering.answer_expected = True
-        bell = self._bell
-        if bell is not None:
+        bell, group = self._bell, self.bell_group
+        if bell is not None and group is not None:
+            group.ring(bell)
+        elif bell is not None:
             bell.ring()
         return self.state is not GONE
 
@@ -72,22 +76,36 @@ class PlatformHost(Host):
 
     def block(self, waiter: Wait | None, deadline: float | None) -> None:
         self.task.since = monotonic()
-        if not isinstance(waiter, FileWaiter) or not waiter.files:
-            lingering.as_platform_thread()
+        is_main = signals.is_main_thread()
+        if isinstance(waiter, FileWaiter) and waiter.files:
+            return self._poll(waiter, deadline, is_main)
+        lingering.as_platform_thread()
+        if is_main:
             call_out(_wait, self._signal.bare_wait, 1, deadline)
-            return
-        outer = self._bell
-        self._bell = bell = Bell() if self.cooperative else None
+        else:
+            self._signal.wait(None if deadline is None else deadline - monotonic())
+
+    def _poll(self, waiter: FileWaiter, deadline: float | None, is_main: bool) -> None:
+        poller, outer, bell = select.poll(), self._bell, None
+        for fd, events in waiter.files:
+            poller.register(fd, events)
         try:
-            poller = select.poll()
-            for fd, events in waiter.files:
-                poller.register(fd, events)
-            if bell is not None:
+            if self.cooperative:
+                self._bell = bell = self._next_bell(is_main)
                 if self._signal.wait(0):  # It was sent before there was a bell.
                     return
                 poller.register(bell.fd, select.POLLIN)
-            reports = call_out(_wait, partial(unpatched.poll, poller), 1000, deadline)
-            if any(bell is None or fd != bell.fd for fd, _ in reports or ()):
-                waiter.wake()
+            if is_main or deadline is not None:
+                reports = call_out(_wait, partial(unpatched.poll, poller), 1000, deadline) or ()
+            else:
+                reports = unpatched.poll(poller, 1000 * _LONGEST_STRETCH)
         finally:
             self._bell = outer
+        for fd, _ in reports:
+            if bell is None or fd != bell.fd:
+                return waiter.end_own_wait()
+
+    def _next_bell(self, is_main: bool) -> Bell:
+        """The main thread never ends, so it would keep a group's descriptor open for good."""
+        self.bell_group = group = None if is_main else self.bell_group or shared_bells.join_group()
+        return Bell() if group is None else group.bell()

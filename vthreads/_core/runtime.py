@@ -79,12 +79,19 @@ class Runtime:
             for pool in self.pools:
                 # Half of the limit is shared out, so that threads are counted only when near it.
                 crowded = pool.closed or pool.frugal or self.thread_count() > max_threads // 2
-                pool.quota = 0 if crowded else max_threads // (2 * registries)
+                pool.quota = 0 if crowded or pool.binds_tasks else max_threads // (2 * registries)
 
     @atomic
     def heed_memory_limit(self) -> None:
         for pool in self.pools:
             pool.heed_memory_limit()
+
+    @atomic
+    def heed_binding(self) -> None:
+        with self._mutex:
+            for pool in self.pools:
+                pool.heed_binding()
+            self.set_limit(self.max_threads)
 
     def hide_from_collector(self) -> None:
         """Call this before a collection that goes beyond the youngest generation."""
@@ -168,6 +175,7 @@ class Runtime:
 
 
 runtime = Runtime()
+_config.listeners.append(runtime.heed_binding)
 next_ident = runtime.idents.next
 
 

@@ -8,6 +8,8 @@ from typing import ParamSpec, TypeVar, cast
 from vthreads._core.cancellation import checkpoint, is_clean_up
 from vthreads._core.current import current_host
 from vthreads._core.runtime import runtime
+from vthreads._core.scheduler import bound_carrier
+from vthreads._core.scheduler.bound_carrier import BoundCarrier
 from vthreads._core.scheduler.carrier import Carrier, PoolState
 from vthreads._core.scheduler.compensation import BlockingCall
 from vthreads._core.scheduler.pool import Pool
@@ -22,9 +24,9 @@ _OPEN = PoolState.OPEN
 _ROUTINES = BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType
 
 
-def carrier_of(task: Task) -> Carrier | None:
+def carrier_of(task: Task) -> Carrier | BoundCarrier | None:
     """Where a virtual thread has mounted, if it has."""
-    return cast("Carrier | None", task.carrier)
+    return cast("Carrier | BoundCarrier | None", task.carrier)
 
 
 def pool_for(parent: Task) -> Pool:
@@ -46,6 +48,17 @@ def spawn(task: Task, pool: Pool | None = None) -> None:
     except BaseException:
         runtime.idents.note_unused()
         raise
+
+
+@atomic
+def bind_new_threads(library: str) -> int:
+    """Bind each thread that has yet to begin. Return how many are left to share a carrier."""
+    if bound_carrier.cause is None:
+        bound_carrier.cause = library
+        runtime.heed_binding()
+    pools = [pool for pool in runtime.pools if pool.binds_tasks]
+    counts = [each.started + len(each.queues.unstarted) for pool in pools for each in pool.carriers]
+    return sum(count for count in counts if count > 1)
 
 
 def _cleans_up(fn: object) -> bool:

@@ -143,6 +143,9 @@ class SteppedPool(Pool):
     def _on_trip(self, frame: FrameType) -> Error | None:
         return preemption.on_trip(self.carrier, frame) or self.carrier.director.on_trip(frame)
 
+    def heed_binding(self) -> None:
+        pass
+
     def rebalance(self) -> None:
         pass
 

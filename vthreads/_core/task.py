@@ -195,6 +195,8 @@ class Task:
         waiter = self.waiter
         if waiter is not None:
             waiter.host.notify(self)
+        if self.carrier is not None:
+            self.carrier.expect_force()
 
     def hurry(self) -> None:
         """From any thread that is about to wait for something that this task holds."""
@@ -289,6 +291,12 @@ class Host:
     ) -> T:
         """Make a call that blocks this OS thread."""
         return fn(*args, **kwargs)
+
+    def expect_force(self) -> None:
+        """From any thread: its task's computation may have to be interrupted."""
+
+    def await_exit(self) -> None:
+        """Once a task has ended here: wait for an OS thread that ends with it."""
 
     def wake(self) -> bool:
         """From any thread: end this OS thread's sleep. Return False if it is gone."""

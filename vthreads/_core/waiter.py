@@ -120,6 +120,11 @@ class FileWaiter(Waiter):
     files: Sequence[tuple[int, int]] = ()  # A platform thread polls these, with their events.
     replacements: list[Replacement] | None = None
 
+    def end_own_wait(self) -> None:
+        """As `wake`, for a platform thread that has seen the event itself and needs no notice."""
+        if self.cancel():
+            self.value = True
+
 
 def raise_if_due(
     task: Task, claim: Callable[[CancelScope | None], bool], limit: float | None = None

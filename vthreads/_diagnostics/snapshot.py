@@ -131,7 +131,9 @@ class Snapshot:
                     parked, waiter = parked_frame(task), task.waiter
                     compensating = _is_compensating(frame)
                     if parked is None:  # which it can still be when its call has begun
-                        if gil_enabled() and not compensating:  # or the carrier may have switched
+                        # Without the GIL, a carrier that is shared may have switched.
+                        is_own = task.carrier is not None and not task.carrier.is_carrier
+                        if (gil_enabled() or is_own) and not compensating:
                             self._add(task, self.table.read(frame))
                     elif task is self._caller:
                         self._add(task, self.table.read(parked))

@@ -55,11 +55,12 @@ def status() -> Status:
     return Status(outcome) if isinstance(outcome, str) else Status(None, *outcome.counts())
 
 
-def compiled_for(library: str) -> ModuleType | None:
-    """The compiled part. If that is off, say that `library` goes without it."""
+def compiled_for(library: str, kind: Kind = Kind.PER_THREAD) -> ModuleType | None:
+    """The compiled part. If that is off, `library` gets what protection there is without it."""
     outcome = _load()
     if isinstance(outcome, str):
-        unprotected.warn(library, outcome)
+        if kind is Kind.PER_THREAD:
+            unprotected.protect(library, outcome)
         return None
     return outcome
 
@@ -131,7 +132,7 @@ def parts_of(extension: Library) -> list[Library]:
 def _enrol(name: str, path: str) -> ModuleType | None:
     """If an imported extension needs gates and can have them, let its pointers be gated."""
     verdict = verdicts.of_extension(path)
-    compiled = compiled_for(name) if verdict.needs_gate else None
+    compiled = compiled_for(name, verdict.kind) if verdict.needs_gate else None
     for library in parts_of(loaded.named(path)) if compiled else ():
         if compiled and library not in gated:
             gated[library] = kind = max(verdict.kind, verdicts.of(library).kind)

@@ -1,20 +1,20 @@
-"""The one warning that a C library is in use while gates are off."""
+"""Without gates: binding new threads once a library needs real ones, and what that leaves out."""
 
-from vthreads._core import notices
+from vthreads._core import bind_new_threads, notices
 
-NOT_PROTECTED = (
-    "A slow call into it holds up the other threads of its carrier, those threads share its C"
-    " thread-locals, and a wait inside one of its callbacks can deadlock or crash it."
-)
-CURE = (
-    "Wrap such calls with vthreads.offload(), or keep their threads on OS threads with"
-    " patch_all(platform_threads=[...])."
+WHAT_REMAINS = (
+    "A thread that has started cannot be moved. If several of them call the library, they share"
+    " its thread-locals, a slow call holds up the others, and a wait inside one of its callbacks"
+    " can deadlock or crash it."
 )
 
 
-def warn(library: str, why_off: str) -> None:
-    notices.once(
-        "unprotected",
-        f"{library} is a C library that expects real threads, but vthreads' gates are off because"
-        f" {why_off}. {NOT_PROTECTED} {CURE} `vthreads doctor -m MODULE` lists all such libraries.",
-    )
+def protect(library: str, why_off: str) -> None:
+    """`library` keeps state for each thread, and has been loaded while gates are off."""
+    if sharing := bind_new_threads(library):
+        notices.once(
+            "unprotected",
+            f"{library} keeps state for each thread, and vthreads' gates are off because {why_off}."
+            f" Each new thread now gets an OS thread of its own, but {sharing} threads share one"
+            f" already. {WHAT_REMAINS} Load the library before threads start.",
+        )

@@ -26,7 +26,7 @@ def _call(function: _ctypes.CFuncPtr, /, *args: object, **kwargs: object) -> obj
     was_slow = bool(_slow) and (key := _key_of(function)) in _slow
     if was_slow and not (isinstance(key, str) and is_clean_up(key)):
         host = current_host()
-        if host.is_carrier:
+        if host.task.virtual:
             checkpoint(host.task)
     began = monotonic()
     result = _call_in_c(function, *args, **kwargs)

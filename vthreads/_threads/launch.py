@@ -21,6 +21,7 @@ from vthreads._core import (
     TaskState,
     Waiter,
     atomic,
+    bound_carrier,
     current_host,
     next_ident,
     runtime,
@@ -106,10 +107,12 @@ def start_in_order(thread: Any) -> None:
 
     `threading` always waits, and programs lean on that without knowing it: a thread whose target is
     `lambda: use(i)` reads `i` before its starter's loop has gone on. The wait would cost a server a
-    fifth of its speed or more, but servers pass their threads what they need.
+    fifth of its speed or more, but servers pass their threads what they need. One that is bound
+    from birth is always waited for, so that its `native_id` is known.
     """
     kernel_state.note_settings()
-    if _is_empty(getattr(thread, "_args", ())) and _is_empty(getattr(thread, "_kwargs", ())):
+    args, kwargs = getattr(thread, "_args", ()), getattr(thread, "_kwargs", ())
+    if (_is_empty(args) and _is_empty(kwargs)) or bound_carrier.is_in_effect():
         _start_and_wait(thread)
     else:
         start_virtual(thread)
@@ -187,7 +190,11 @@ def join(thread: threading.Thread, timeout: float | None = None) -> None:
     # Calls to `own_task` and `done` would double the cost of joining a thread that has ended.
     task: Task | None = getattr(thread, "_vthreads_task", None)
     if task is not None and timeout is None and task.virtual:
-        return None if task.state >= _DONE else _core.join(task)
+        if task.state < _DONE:
+            _core.join(task)
+        if bound_carrier.cause is not None and task.carrier is not None:
+            task.carrier.await_exit()
+        return None
     host = current_host()
     if task is None and not host.cooperative:
         return _join_platform(thread, timeout)

@@ -34,7 +34,8 @@ _left_behind: list[Task] = []  # A fork has left these, and their locals have ye
 
 
 def _started() -> list[Task]:
-    return [task for task in runtime.tasks() if task.carrier is not None]
+    """A thread that is bound from birth has a thread state of its own, and is left out."""
+    return [task for task in runtime.tasks() if task.carrier and task.carrier.is_carrier]
 
 
 def _set_hook_on_all(set_hook: proxy.SetHook) -> None:

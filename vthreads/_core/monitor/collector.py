@@ -113,7 +113,8 @@ def _is_unfit(host: Host | None, frame: FrameType | None) -> bool:
         # From 3.12 a collection begins at the first check after the allocation. That is often the
         # entry of a runtime function, and a loop could starve if that counted as inside it.
         return code.co_code[frame.f_lasti] != _RESUME or _is_unfit(host, frame.f_back)
-    if host.is_carrier or not host.task.virtual or (carrier := host.task.carrier) is None:
+    carrier = host.task.carrier
+    if host.is_carrier or not host.task.virtual or carrier is None or not carrier.is_carrier:
         return False
     # A finalizer could not wait for a sibling while `Pinned` holds their carrier.
     return bool(carrier.idle_task.ident == _ident)  # type: ignore[attr-defined]

@@ -56,6 +56,12 @@ def due_at(task: Task) -> float:
     return min((time for time in times if time is not None), default=math.inf)
 
 
+def may_come(task: Task) -> bool:
+    """Whether the task has a forced interrupt or alarm, even one that is shielded or not due."""
+    alarms = [each for each in task.scopes[:] if isinstance(each, Alarm) and each.force]
+    return is_forced(task.interruption) or any(each.due_at() is not None for each in alarms)
+
+
 def take(task: Task, now: float) -> Interrupted | None:
     """On the task's own thread: return the forced interrupt that is due, which must be raised."""
     shielded, alarms = task.active_scopes()

@@ -7,11 +7,12 @@ elsewhere. What is counted and logged of that is decided in `stalls.py`, which n
 
 from collections.abc import Callable, Sequence
 
-from vthreads._config import gil_enabled
+from vthreads._config import FREE_THREADED, gil_enabled
 from vthreads._core import lifecycle, notices
-from vthreads._core.monitor import forcing, pacing
+from vthreads._core.monitor import forcing, pacing, preemption
 from vthreads._core.monitor.stalls import Interval, StallWatch, Stopwatch
 from vthreads._core.monitor.standby import standby
+from vthreads._core.scheduler import bound_carrier
 from vthreads._core.scheduler.carrier import Carrier, PoolState
 from vthreads._core.scheduler.pool import Pool
 from vthreads._core.task import DOZING, HALTED
@@ -48,6 +49,21 @@ def _due(carrier: Carrier, progress: float, now: float) -> float:
     return (round(progress / beat) + 1) * beat
 
 
+def _look_at_bound_carriers(now: float) -> None:
+    """They are never preempted, so they need a tripwire only for an exception or a collection."""
+    for carrier in bound_carrier.watched.copy():
+        bound_carrier.watched.discard(carrier)  # Whoever changes the task adds it afterwards.
+        task, tripwire = carrier.task, carrier.tripwire
+        has_exception = preemption.has_async_exception(task)
+        if tripwire is not None and (has_exception or forcing.may_come(task)):
+            bound_carrier.watched.add(carrier)
+            if has_exception or forcing.due_at(task) <= now:
+                tripwire.arm(_WHOLE_STACK)
+    for each in bound_carrier.alive.copy().values() if pacing.requests else ():
+        if each is not None and each.task.waiter is None and (tripwire := each.tripwire):
+            tripwire.arm(1)
+
+
 class _Overrun:
     """A carrier with an armed tripwire."""
 
@@ -81,6 +97,7 @@ class Monitor:
                 interval = interval._replace(gil_wait=0)
             pause = min(_TICK, self._look_for_stalls(interval))
             pacing.tick(now)
+            _look_at_bound_carriers(now)
             for pool in self._pools():
                 for carrier in pool.carriers:
                     if carrier.tripwire is not None:
@@ -105,7 +122,8 @@ class Monitor:
 
     def _all_dozing(self) -> bool:
         following = any(watch.is_following for watch in self._watches.values())
-        return not (self._overruns or following) and all(
+        bound = bound_carrier.watched or (FREE_THREADED and bound_carrier.alive)
+        return not (self._overruns or following or bound) and all(
             carrier.state is DOZING for pool in self._pools() for carrier in pool.carriers
         )
 

@@ -8,6 +8,7 @@ from vthreads._config import PACKAGE
 from vthreads._core import lifecycle
 from vthreads._core.current import hosts
 from vthreads._core.monitor import collector, forcing, pacing
+from vthreads._core.scheduler.bound_carrier import BoundCarrier
 from vthreads._core.scheduler.carrier import Carrier
 from vthreads._core.task import Task
 from vthreads._cpython.async_exceptions import Error
@@ -39,13 +40,11 @@ def on_trip(carrier: Carrier, frame: FrameType) -> Error | None:
     now = carrier.answered_at = monotonic()  # Python code is running, so this is no pin.
     task = carrier.task
     forced = None
-    passes = _passes.pop(get_ident(), 0)
     if forcing.due_at(task) <= now and _can_stop(carrier):
-        if forcing.may_raise_in(frame, passes):
-            forced = forcing.take(task, now)
-        elif passes < forcing.MOST_PASSES:
-            _passes[get_ident()] = passes + 1
-            return None  # The tripwire stays armed, to find a better place.
+        if _looks_further(frame):
+            return None  # The tripwire stays armed.
+        forced = _take_forced(task, frame, now)
+    _passes.pop(get_ident(), None)
     if carrier.tripwire is not None:
         carrier.tripwire.disarm()
     carrier.halt_if_exiting()
@@ -56,27 +55,64 @@ def on_trip(carrier: Carrier, frame: FrameType) -> Error | None:
     turn = now - carrier.mounted_at
     overrun = 0 < carrier.pool.settings.time_slice <= turn
     overrun = overrun and not collector.keeps_carrier(task, turn)
-    if not (overrun or _has_async_exception(task)) or not _can_switch_at(frame, carrier):
+    if not (overrun or has_async_exception(task)) or not _can_switch_at(frame, carrier):
         return None
     if overrun:
         carrier.pool.count("preemptions")
         carrier.hub_due = 0.0
         carrier.yield_to(carrier.queues.preempted)
-    if not _has_async_exception(task):
+    return _take_async_exception(task)
+
+
+@atomic
+def on_trip_alone(carrier: BoundCarrier, frame: FrameType) -> Error | None:
+    """As `on_trip`, for a task that nobody waits behind."""
+    if lifecycle.is_new_child():
+        return None
+    task, now, forced = carrier.task, monotonic(), None
+    can_stop = _can_stop(carrier)
+    if can_stop and forcing.due_at(task) <= now:
+        if _looks_further(frame):
+            return None
+        forced = _take_forced(task, frame, now)
+    _passes.pop(get_ident(), None)
+    if carrier.tripwire is not None:
+        carrier.tripwire.disarm()
+    if forced is None and pacing.requests:
+        call_out(pacing.answer)
+    return forced or (_take_async_exception(task) if can_stop else None)
+
+
+def _looks_further(frame: FrameType) -> bool:
+    """Whether to pass this place over, and wait for a better one to raise a forced interrupt in."""
+    passes = _passes.get(get_ident(), 0)
+    if passes >= forcing.MOST_PASSES or forcing.may_raise_in(frame, passes):
+        return False
+    _passes[get_ident()] = passes + 1
+    return True
+
+
+def _take_forced(task: Task, frame: FrameType, now: float) -> Interrupted | None:
+    is_fit = forcing.may_raise_in(frame, _passes.get(get_ident(), 0))
+    return forcing.take(task, now) if is_fit else None
+
+
+def _take_async_exception(task: Task) -> Error | None:
+    if not has_async_exception(task):
         return None
     error, task.interruption = task.interruption, None
     return error
 
 
-def _has_async_exception(task: Task) -> bool:
+def has_async_exception(task: Task) -> bool:
     """Whether `PyThreadState_SetAsyncExc` has left an exception, which may be raised anywhere."""
     error = task.interruption
     return error is not None and error is not Interrupted and not is_forced(error)
 
 
-def _can_stop(carrier: Carrier) -> bool:
+def _can_stop(carrier: Carrier | BoundCarrier) -> bool:
     return (
-        carrier.task is not carrier.idle_task
+        carrier.task.virtual
         and not carrier.task.no_preemption
         and hosts.get(get_ident()) is carrier
         and not _import_lock_held()

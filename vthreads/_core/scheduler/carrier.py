@@ -255,7 +255,7 @@ class Carrier(Host):
                     if profiled or traced:
                         thread_state.suspend_hooks()
                     section[0] = INSIDE
-                    _report(task, error)
+                    report_failure(task, error)
                 if profiled or traced or has_generator_hooks or has_dictionary:
                     thread_state.clear_hooks()
                 section[0] = 0
@@ -466,7 +466,7 @@ class Carrier(Host):
 _EXITING = PoolState.EXITING
 
 
-def _report(task: Task, error: BaseException) -> None:
+def report_failure(task: Task, error: BaseException) -> None:
     with contextlib.suppress(BaseException):  # A hook has raised, and nobody is left to tell.
         if task.thread is not None:
             call_out(task.thread._vthreads_fail, error)

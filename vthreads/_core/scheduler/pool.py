@@ -14,11 +14,11 @@ from vthreads import _config
 from vthreads._core import notices
 from vthreads._core.monitor import preemption
 from vthreads._core.monitor.standby import standby
-from vthreads._core.scheduler import memory
+from vthreads._core.scheduler import bound_carrier, memory
 from vthreads._core.scheduler.carrier import Carrier, PoolState
 from vthreads._core.scheduler.compensation import Compensators
 from vthreads._core.scheduler.frugal import make_frugal
-from vthreads._core.task import GONE, QUEUED, Host, Task
+from vthreads._core.task import GONE, NEW, QUEUED, Host, Task
 from vthreads._cpython import interpreter
 from vthreads._cpython.sections import atomic
 from vthreads._cpython.tripwire import Tripwire
@@ -54,6 +54,7 @@ class Pool:
         self.pinning_targets: dict[object, int] = {}
         self.quota = 0  # While no registry is this long, `max_threads` is far away.
         self.frugal = False  # Memory has been seen to have a limit.
+        self.binds_tasks = False  # Each task gets a `BoundCarrier`.
         self._turn = itertools.count()
         self._names = itertools.count()
         self._idle_since: dict[Carrier, float] = {}
@@ -68,6 +69,7 @@ class Pool:
                 self._owner.forget(self)
             raise
         self.heed_memory_limit()
+        self.heed_binding()
 
     def heed_memory_limit(self) -> None:
         if self.frugal or memory.is_limited():
@@ -117,14 +119,34 @@ class Pool:
         registry = task.registry = carrier.registry
         if len(registry) >= self.quota:
             self._check_room()
-        if self.pinning_targets:
+        if self.pinning_targets and not self.binds_tasks:
             carrier = self._carrier_of_its_own(task) or carrier
         if floating_point.mode() != floating_point.USUAL and task.fn is not None:
             task.fn = floating_point.in_present_mode(task.fn)
         task.kernel_settings = host.task.kernel_settings
         registry[task.ident] = task
         task.state = QUEUED
-        self._hand(task, carrier)
+        if not self.binds_tasks:
+            return self._hand(task, carrier)
+        try:
+            bound_carrier.start(task, self, preemption.on_trip_alone)
+        except BaseException:
+            del registry[task.ident]
+            task.state = NEW
+            task.wake_joiners()
+            raise
+
+    def heed_binding(self) -> None:
+        """If threads are now to be bound from birth, that includes those that are queued."""
+        self.binds_tasks = bound_carrier.is_in_effect()
+        if self.binds_tasks:
+            self.quota = 0  # The fast paths start no thread then.
+            for carrier in self.carriers:
+                for task in _drain(carrier):
+                    try:
+                        bound_carrier.start(task, self, preemption.on_trip_alone)
+                    except RuntimeError:  # It is too late to refuse it.
+                        self._hand(task, carrier)
 
     @atomic
     def wake_idle_carrier(self) -> None:

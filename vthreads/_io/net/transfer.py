@@ -15,11 +15,11 @@ from operator import index
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from vthreads._core import (
-    Carrier,
     Host,
     before_receiving,
     blocking_unbounded,
     current_host,
+    note_sending,
 )
 from vthreads._cpython.buffers import view_of
 from vthreads._cpython.twin import borrow, family_of, give_back, type_of
@@ -122,13 +122,20 @@ def _receive_plainly(
     sock: Socket, method: Callable[..., T], args: tuple[object, ...], flags: int
 ) -> T:
     host = current_host()
-    if flags is not _NO_FLAGS or not isinstance(host, Carrier) or timeout_in_c(sock) == 0:
+    if flags is not _NO_FLAGS or not host.cooperative or timeout_in_c(sock) == 0:
         return cast(T, _receive(sock, method, args, flags))
-    before_receiving(host, fileno(sock))
-    received = _attempt(sock, method, *args)
+    is_worth_trying = before_receiving(host, fileno(sock)) or not _may_wait_first(host, sock, args)
+    received = _attempt(sock, method, *args) if is_worth_trying else None
     if received is None:
         return repeat(host, sock, READ, None, method, (*args, _DONTWAIT))
     return received
+
+
+def _may_wait_first(host: Host, sock: Socket, args: tuple[object, ...]) -> bool:
+    """Whether a wait before the first attempt cannot change what the call does."""
+    is_plain_recv = len(args) == 1 and type(args[0]) is int and 0 < args[0] < 1 << 30
+    can_end_at_once = host.task.scopes or host.task.interruption or timeout_in_c(sock)
+    return is_plain_recv and not can_end_at_once
 
 
 def recv_later(sock: Socket, size: int, flags: int) -> bytes:
@@ -221,8 +228,8 @@ def _transmit_to(host: Host, sock: Socket, sending: _Sending, first: _Sender, *a
 def send(sock: Socket, data: "Buffer", flags: int = 0, /) -> int:
     host = current_host()
     sent = None
-    if flags is _NO_FLAGS and isinstance(host, Carrier) and (timeout := timeout_in_c(sock)) != 0:
-        host.reactor.sent_on = fileno(sock)
+    if flags is _NO_FLAGS and host.cooperative and (timeout := timeout_in_c(sock)) != 0:
+        note_sending(host, fileno(sock))
         sent = _attempt(sock, _send, data)
         if sent is not None and (timeout or _is_all(sent, data)):
             return sent
@@ -238,8 +245,8 @@ def _is_all(sent: int, data: "Buffer") -> bool:
 def sendall(sock: Socket, data: "Buffer", flags: int = 0, /) -> None:
     host = current_host()
     sent = None
-    if flags is _NO_FLAGS and isinstance(host, Carrier) and timeout_in_c(sock) != 0:
-        host.reactor.sent_on = fileno(sock)
+    if flags is _NO_FLAGS and host.cooperative and timeout_in_c(sock) != 0:
+        note_sending(host, fileno(sock))
         sent = _attempt(sock, _send, data)
         if sent is not None and _is_all(sent, data):
             return
