@@ -41,6 +41,7 @@ def start(compiled: ModuleType, objects: dict[str, object]) -> None:
         "MARK": thread_state._MARK,
         "QUEUED": QUEUED,
         "STARTED": STARTED,
+        "USUAL_ENVIRONMENT": floating_point.USUAL_ENVIRONMENT,
         "USUAL_MODE": floating_point.USUAL,
         "blank_task": Task(None, None, (), None, False, 0),
         "calls_on_mount": carrier._calls_on_mount,

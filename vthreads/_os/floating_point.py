@@ -3,15 +3,21 @@
 A new OS thread copies the mode of its starter. A greenlet keeps its own, and is reused. So each
 greenlet is in the *usual* mode between threads, which is the one that vthreads was imported in, and
 only a thread whose starter had another needs anything done.
+
+greenlet saves and restores the mode on x86-64 alone. Elsewhere a thread sets its own aside as it
+unmounts, together with its exception flags, and puts them back when it mounts again.
 """
 
 import ctypes
+import os
 import sys
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
 T = TypeVar("T")
+
+IS_SHARED_BY_GREENLETS = os.uname().machine != "x86_64"
 
 _Environment = ctypes.c_size_t * 64  # This is larger than any system's `fenv_t`.
 _libm = ctypes.PyDLL(None)
@@ -27,14 +33,22 @@ def _mode_by_arithmetic() -> int:
     return rounds_up + 2 * rounds_down + 4 * (_SUBNORMAL + _SUBNORMAL > 0.0)
 
 
-def _save() -> object:
+def _save() -> ctypes.Array[ctypes.c_size_t]:
     _get(environment := _Environment())
     return environment
 
 
 mode = _mode_by_arithmetic  # The compiled part replaces it with one that also shows traps.
 USUAL = mode()
-restore_usual: Callable[[], object] = partial(_set, _save())
+USUAL_ENVIRONMENT = bytes(_save())
+restore_usual: Callable[[], object] = partial(_set, USUAL_ENVIRONMENT)
+
+
+def set_aside() -> Callable[[], object]:
+    """Change to the usual mode, and return a function that changes back."""
+    put_back = partial(_set, _save())
+    restore_usual()
+    return put_back
 
 
 def in_present_mode(function: Callable[..., T]) -> Callable[..., T]:

@@ -50,6 +50,7 @@ _PARKING, _MOST_LEEWAY = 1e-4, 1e-3  # See `Carrier._earn`.
 # This ends a brief task and mounts the next, as `_work` does. It gives that task, or `DECLINED`.
 chain_in_c: Callable[[greenlet], Task] | None = None
 
+_SHARES_MODE = floating_point.IS_SHARED_BY_GREENLETS
 _is_collecting = gc_state.in_progress
 _calls_on_mount: dict[Task, list[Callable[[], object]]] = {}
 
@@ -163,7 +164,7 @@ class Carrier(Host):
             self.timers.add(deadline, waiter)
         if current is self.hub:
             return self._block_hub()
-        on_resume = None
+        on_resume = put_mode_back = None
         if _is_collecting:
             try:
                 on_resume = collector.before_switch(task, self.top_of_stack)
@@ -177,6 +178,8 @@ class Carrier(Host):
         section = thread_state.section[0]
         now = task.since = self.mounted_at = monotonic()
         try:
+            if _SHARES_MODE:
+                put_mode_back = floating_point.set_aside()
             # `self.task` changes before the switch, since a finalizer may run on arrival.
             if now < self.hub_due and self.ready:
                 self.task = self.ready.popleft()
@@ -193,6 +196,8 @@ class Carrier(Host):
             thread_state.section[0] = section
             if task.shadow is not None:
                 task.shadow.mount()
+            if put_mode_back is not None:
+                put_mode_back()
             if on_resume is not None:
                 on_resume()
             if saved is not None:

@@ -39,7 +39,7 @@
     X(threading) X(run_thread) X(run_with) X(take_early_interrupt) \
     X(queue_put) X(queue_get) X(queue_size) X(withdraw) X(fileno) X(timeout_in_c) X(send_rest) \
     X(always_inherited) X(MARK) X(BRIEF) X(DONE) X(nothing) X(Dummy) X(sweep_dead_locals) \
-    X(USUAL_MODE)
+    X(USUAL_ENVIRONMENT) X(USUAL_MODE)
 
 /* The names of other attributes. */
 #define NAMES(X) \

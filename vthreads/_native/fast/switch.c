@@ -2,6 +2,8 @@
 #include "fast.h"
 #include "greenlet.h"
 
+#include <fenv.h>
+
 #define LONGEST_SLEEP 1e9
 
 int import_greenlet(void) {
@@ -78,6 +80,20 @@ static bool must_decline(PyThreadState *state) {
     return state->c_tracefunc || state->c_profilefunc || is_collecting();
 }
 
+/* Where greenlet does not keep the floating-point mode, do as `floating_point.set_aside` does. */
+static int switch_to(PyObject *greenlet) {
+#ifndef __x86_64__
+    fenv_t own;
+    fegetenv(&own);
+    fesetenv((const fenv_t *)PyBytes_AS_STRING(the.USUAL_ENVIRONMENT));
+#endif
+    PyObject *result = PyGreenlet_Switch((PyGreenlet *)greenlet, NULL, NULL);
+#ifndef __x86_64__
+    fesetenv(&own);
+#endif
+    return discard(result);
+}
+
 /* `Carrier.block`. It returns 1, having changed nothing, if the Python must do it. */
 static int switch_away(const Caller *caller, PyObject *waiter, PyObject *deadline) {
     PyThreadState *state = caller->state;
@@ -118,7 +134,7 @@ static int switch_away(const Caller *caller, PyObject *waiter, PyObject *deadlin
     Owned next = successor(carrier, now);
     if (next && PEEK(task, Task_shadow) != Py_None)
         tell_shadow(task, name.unmount, PEEK(carrier, Host_task));
-    int outcome = next ? discard(PyGreenlet_Switch((PyGreenlet *)next, NULL, NULL)) : -1;
+    int outcome = next ? switch_to(next) : -1;
     if (PEEK(carrier, Host_task) != task)
         SET(carrier, Host_task, task);
     state->tracing = section;
