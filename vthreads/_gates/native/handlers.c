@@ -34,6 +34,13 @@ static void deliver(void *argument) {
     switch_context(&discarded, &delivery->guest);
 }
 
+/* A handler's third argument would tell too, but on aarch64 it is passed only with SA_SIGINFO. */
+static bool is_on_alternate_stack(void) {
+    stack_t alternate = {0};
+    bare_syscall(SYS_sigaltstack, 0, (long)&alternate, 0, 0);
+    return alternate.ss_flags & SS_ONSTACK;
+}
+
 static void relay(Handler handler, int number, siginfo_t *details, void *interrupted) {
     Shadow *shadow = this_caller ? this_caller->visiting : NULL;
     if (!shadow || shadow->context.tid != bare_syscall(SYS_gettid, 0, 0, 0, 0))
@@ -42,9 +49,7 @@ static void relay(Handler handler, int number, siginfo_t *details, void *interru
     Registers own = shadow->context.registers;
     /* This may be the alternate stack, or in the middle of a switch the shadow's own already. */
     uintptr_t here = (uintptr_t)&delivery;
-    const stack_t *alternate = &((ucontext_t *)interrupted)->uc_stack;
-    if (here - (uintptr_t)alternate->ss_sp < alternate->ss_size ||
-        (uintptr_t)own.stack_pointer - here < LARGEST_SIGNAL_FRAME) {
+    if (is_on_alternate_stack() || (uintptr_t)own.stack_pointer - here < LARGEST_SIGNAL_FRAME) {
         set_thread_pointer(own.thread_pointer);
         handler(number, details, interrupted);
         return set_thread_pointer(delivery.guest.thread_pointer);
