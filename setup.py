@@ -18,12 +18,12 @@ STRICT = os.environ.get("VTHREADS_STRICT_BUILD") == "1"
 FLAGS = ["-std=gnu11", "-O2", "-fvisibility=hidden", "-fno-plt", "-Wall", "-Wextra"]
 # The processor's shadow stack (CET) cannot follow a switch of stacks, so the gates must not be
 # marked as fit for it.
-FLAGS_BY_PART = {"gates": ["-fcf-protection=none"]}
-GATES_FIT = (sys.platform, platform.machine(), platform.libc_ver()[0]) == (
-    "linux",
-    "x86_64",
-    "glibc",
-) and "t" not in sys.abiflags
+FLAGS_BY_PART = {"gates": ["-fcf-protection=none"] * (platform.machine() == "x86_64")}
+GATES_FIT = (
+    (sys.platform, platform.libc_ver()[0]) == ("linux", "glibc")
+    and platform.machine() in ("x86_64", "aarch64")
+    and "t" not in sys.abiflags
+)
 LEFT_OUT = () if GATES_FIT else ("gates",)
 
 

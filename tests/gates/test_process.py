@@ -12,6 +12,7 @@ from vthreads._core import shadows
 
 PREAMBLE = """
 import ctypes, os, signal, sys, threading, time, warnings
+emulators_threads = set(os.listdir("/proc/self/task")) - {str(os.getpid())}
 import vthreads
 from tests.support import until
 from vthreads._core import shadows
@@ -165,7 +166,7 @@ def test_new_credentials_reach_every_kernel_thread(script, who):
     source = """
 def groups():
     found = set()
-    for task in os.listdir("/proc/self/task"):
+    for task in set(os.listdir("/proc/self/task")) - emulators_threads:
         with contextlib.suppress(OSError), open(f"/proc/self/task/{task}/status") as status:
             found.update(int(line.split()[2]) for line in status if line.startswith("Gid:"))
     return found

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+import vthreads
 from tests.support import PATIENCE, program
 from vthreads._os.c_stack import is_safe_to_switch
 
@@ -26,6 +27,11 @@ def under_qsort(function):
     return answers[0]
 
 
+def on_os_thread(function):
+    """It is not the main one, whose first frame may lack the tables that show it to be that."""
+    return vthreads.Thread.of_platform().start(function).result(PATIENCE)
+
+
 def test_frames_of_cpython_are_safe(alone):
     def above_many():
         in_json = functools.partial(json.dumps, ..., default=lambda _: is_safe_to_switch())
@@ -33,7 +39,7 @@ def test_frames_of_cpython_are_safe(alone):
         sorted([1], key=lambda _: answers.append(contextvars.copy_context().run(in_json)))
         return answers
 
-    assert above_many() == alone(above_many).result(PATIENCE) == ["true"]
+    assert on_os_thread(above_many) == alone(above_many).result(PATIENCE) == ["true"]
 
 
 def test_only_a_stateless_extension_is_safe_and_only_while_it_is_on_the_stack(alone, extension):
@@ -48,7 +54,7 @@ def test_only_a_stateless_extension_is_safe_and_only_while_it_is_on_the_stack(al
             is_safe_to_switch(),
         ]
 
-    assert answers() == alone(answers).result(PATIENCE) == [True, False, False, True]
+    assert on_os_thread(answers) == alone(answers).result(PATIENCE) == [True, False, False, True]
 
 
 def test_a_callback_from_libc_is_not_safe(alone):

@@ -9,21 +9,14 @@ What Cython, pybind11, PyO3 and NumPy compare is known to hold, or to cost only 
 """
 
 import ctypes
-import re
-import struct
+import platform
 
+from vthreads._gates import machine_code
 from vthreads._os import elf
 from vthreads._os.loaded import Library
 
 _LARGEST_SEARCH = 1 << 20
 _OWN_BODY = 512  # A comparison so few bytes after a function's entry is taken for its own.
-# On x86-64 this is `lea address(%rip), %register`, and soon afterwards a `cmp` of 64 bits.
-_COMPARISON = re.compile(
-    rb"\x8d(?<=[\x48\x4c]\x8d)[\x05\x0d\x15\x1d\x25\x2d\x35\x3d]"
-    rb"(?=(....).{0,12}?[\x48\x49\x4c\x4d][\x39\x3b])",
-    re.DOTALL,
-)
-_DISTANCE = struct.Struct("=i")
 
 
 def compared_in(library: Library) -> dict[int, bool]:
@@ -35,9 +28,8 @@ def compared_in(library: Library) -> dict[int, bool]:
     except elf.ElfError:
         return found
     for span in library.code:
-        for match in _COMPARISON.finditer(ctypes.string_at(span.start, len(span))):
-            after = span.start + match.end() + _DISTANCE.size
-            address = after + _DISTANCE.unpack(match[1])[0]
+        search = machine_code.COMPARISONS[platform.machine()]
+        for after, address in search(ctypes.string_at(span.start, len(span)), span.start):
             if address in library:
                 found[address] = found.get(address, True) and 0 < after - address < _OWN_BODY
     return found

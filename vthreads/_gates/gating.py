@@ -26,6 +26,7 @@ from vthreads._os.loaded import Library
 from vthreads._os.verdicts import Kind
 
 _LOANS = {Kind.PER_CALL: 1, Kind.PER_THREAD: 2}  # These are the values of `Loan` in gates.h.
+_PROCESSORS = ("x86_64", "aarch64")
 _OTHER_KINDS = (Kind.INTERPRETER, Kind.SYSTEM, Kind.ADAPTED)
 
 gated: dict[Library, Kind] = {}
@@ -91,8 +92,8 @@ def _load() -> ModuleType | str:
             "without the GIL an object belongs to the thread that made it, so what a call returned"
             " would not be freed when its last reference went"
         )
-    if (sys.platform, platform.machine()) != ("linux", "x86_64") or not _has_glibc():
-        return _settle("they need Linux, glibc and x86-64")
+    if sys.platform != "linux" or platform.machine() not in _PROCESSORS or not _has_glibc():
+        return _settle("they need Linux, glibc, and x86-64 or aarch64")
     try:
         return _settle(_native.load("gates"))
     except _native.UnavailableError as error:

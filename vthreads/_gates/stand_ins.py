@@ -50,6 +50,11 @@ def install(compiled: ModuleType, library: Library) -> None:
 def watch_thread_locals(compiled: ModuleType, library: Library) -> None:
     """For a library that keeps state; thread_locals.c says why."""
     _replace(compiled, library, _THREAD_LOCAL_ROLES)
+    with contextlib.suppress(elf.ElfError):
+        for address in library.tls_descriptors():
+            # A resolver in the library itself is a stub for lazy binding, which must find itself.
+            if ctypes.c_size_t.from_address(address).value not in library:
+                compiled.watch_descriptor(address)
 
 
 def install_in_interpreter(compiled: ModuleType) -> None:

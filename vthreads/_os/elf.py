@@ -16,10 +16,13 @@ _SEGMENT = struct.Struct("=IIQQ8xQQ8x")
 _DYNAMIC = struct.Struct("=qQ")
 _SYMBOL = struct.Struct("=IBxH16x")  # name, binding and type, section
 _HASH = struct.Struct("=4xI")
+_RELOCATION = struct.Struct("=QI12x")  # address and type, on a little-endian processor
 _PT_LOAD, _PT_DYNAMIC, _PT_TLS = 1, 2, 7
 _PF_X, _PF_W = 1, 2
 _DT_NULL, _DT_NEEDED, _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_STRSZ = 0, 1, 4, 5, 6, 10
 _DT_SONAME, _DT_GNU_HASH = 14, 0x6FFFFEF5
+_DT_PLTRELSZ, _DT_RELA, _DT_RELASZ, _DT_JMPREL, _DT_RELACOUNT = 2, 7, 8, 23, 0x6FFFFFF9
+_R_X86_64_TLSDESC, _R_AARCH64_TLSDESC = 36, 1031
 _STT_TLS = 6
 _HEAD = 1 << 14  # bytes; in most extensions they hold every table but the dynamic section
 _LARGEST_TABLE = 1 << 28  # bytes; a size beyond this comes from a damaged file
@@ -47,6 +50,7 @@ class Elf(NamedTuple):
     has_thread_locals: bool  # its own, or another library's
     code: list[Segment]
     data: list[Segment]
+    relocations: list[range]  # where those that are not merely relative lie, as `Segment.address`
 
     @property
     def calls_cpython(self) -> bool:
@@ -66,6 +70,15 @@ def read(path: str) -> Elf:
         raise ElfError(str(error)) from None
     except (LookupError, ValueError, struct.error):
         raise ElfError(f"{path} is not a 64-bit ELF shared library") from None
+
+
+def tls_descriptors_in(relocations: bytes) -> list[int]:
+    """The addresses that a table fills with descriptors. The two types mean nothing else here."""
+    return [
+        address
+        for address, kind in _RELOCATION.iter_unpack(relocations)
+        if kind in (_R_X86_64_TLSDESC, _R_AARCH64_TLSDESC)
+    ]
 
 
 def _parse(read_at: libc.ReadAt) -> Elf:
@@ -108,6 +121,8 @@ def _parse(read_at: libc.ReadAt) -> Elf:
         for name, info, section in symbols
         if name and not section
     }
+    general, for_calls = tags.get(_DT_RELA, 0), tags.get(_DT_JMPREL, 0)
+    relative_size = tags.get(_DT_RELACOUNT, 0) * _RELOCATION.size  # These come first.
     return Elf(
         soname=name_at(tags[_DT_SONAME]) if _DT_SONAME in tags else None,
         needed=tuple(name_at(value) for tag, value in entries if tag == _DT_NEEDED),
@@ -115,4 +130,8 @@ def _parse(read_at: libc.ReadAt) -> Elf:
         has_thread_locals=_PT_TLS in types or _STT_TLS in imported.values(),
         code=[each for each in loaded if each.flags & _PF_X],
         data=[each for each in loaded if each.flags & _PF_W],
+        relocations=[
+            range(general + relative_size, general + tags.get(_DT_RELASZ, 0)),
+            range(for_calls, for_calls + tags.get(_DT_PLTRELSZ, 0)),
+        ],
     )

@@ -65,14 +65,25 @@ class Library:
         """The part of `data` that comes from the file, and so has all that the linker fills in."""
         return [self._span(each, each.file_size) for each in self._data_segments()]
 
+    def tls_descriptors(self) -> list[int]:
+        """The addresses of those through which it finds thread-locals. Raises `elf.ElfError`."""
+        if not self._data_segments() or not self.read().has_thread_locals:
+            return []
+        base = self._load_address()
+        tables = [ctypes.string_at(base + at.start, len(at)) for at in self.read().relocations]
+        return [base + address for table in tables for address in elf.tls_descriptors_in(table)]
+
     def _data_segments(self) -> list[elf.Segment]:
         described = self.read()
         return described.data if self.code and described.code else []
 
     def _span(self, segment: elf.Segment, size: int) -> range:
-        first = self.read().code[0]
-        start = self.code[0].start - self._offset + first.offset - first.address + segment.address
+        start = self._load_address() + segment.address
         return range(start, start + size)
+
+    def _load_address(self) -> int:
+        first = self.read().code[0]
+        return self.code[0].start - self._offset + first.offset - first.address
 
 
 _libraries: list[Library] = []  # in order of address

@@ -38,21 +38,21 @@ typedef struct Link {
     struct Link *next, *previous;
 } Link;
 
-static Link *link_of(void *thread_pointer) {
-    return (Link *)((char *)thread_pointer + PTHREAD_LIST_OFFSET);
+static Link *link_of(pthread_t pthread) {
+    return (Link *)(pthread + PTHREAD_LIST_OFFSET);
 }
 
-static pid_t *tid_of(void *thread_pointer) {
-    return (pid_t *)((char *)thread_pointer + PTHREAD_TID_OFFSET);
+static pid_t *tid_of(pthread_t pthread) {
+    return (pid_t *)(pthread + PTHREAD_TID_OFFSET);
 }
 
 /* glibc has just put the caller's stack in its cache, for the next new thread to use. */
 static void rescue_stack(Context *context, pid_t tid) {
-    Link *link = link_of(context->registers.thread_pointer);
+    Link *link = link_of(context->pthread);
     link->previous->next = link->next;
     link->next->previous = link->previous;
     link->next = link->previous = link;
-    *tid_of(context->registers.thread_pointer) = tid;
+    *tid_of(context->pthread) = tid;
 }
 
 static void in_child(void) {
@@ -93,7 +93,6 @@ void adopt_child(Shadow *shadow) {
 }
 
 bool guard_forks(void) {
-    void *self = get_thread_pointer();
-    return *tid_of(self) == bare_syscall(SYS_gettid, 0, 0, 0, 0) &&
+    return *tid_of(pthread_self()) == bare_syscall(SYS_gettid, 0, 0, 0, 0) &&
            !pthread_atfork(NULL, NULL, in_child);
 }

@@ -20,10 +20,10 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-#if !defined(__GLIBC__) || !defined(__linux__) || !defined(__x86_64__) || defined(Py_GIL_DISABLED)
-#error "The gates need Linux, glibc, x86-64 and the GIL."
+#if !defined(__GLIBC__) || !defined(__linux__) || defined(Py_GIL_DISABLED)
+#error "The gates need Linux, glibc and the GIL."
 #endif
-#include "x86_64.h"
+#include "processor.h"
 
 #if PY_MINOR_VERSION < 13
 #define PyThreadState_GetUnchecked _PyThreadState_UncheckedGet
@@ -76,9 +76,10 @@ typedef struct {
     Registers registers; /* valid while the context is suspended */
     PyThreadState *state;
     void **tls[TLS_WORDS]; /* the thread-locals in which CPython keeps the current state */
-    PyObject *ident;       /* its `pthread_t` */
-    _Atomic pid_t tid;     /* of its own kernel thread; 0 while the record is unused */
-    _Atomic int bell;      /* a futex, on which that kernel thread waits while it has no work */
+    pthread_t pthread;
+    PyObject *ident;   /* the same, for Python */
+    _Atomic pid_t tid; /* of its own kernel thread; 0 while the record is unused */
+    _Atomic int bell;  /* a futex, on which that kernel thread waits while it has no work */
 } Context;
 
 /* Its record is reused but never freed, so any thread may read it. */
@@ -214,6 +215,9 @@ void keep_hashes(void);
 /* imports.c */
 Method record_into, stand_in;
 void *call_maker(const Site *site, void **arguments);
+
+/* thread_locals.c */
+Method watch_descriptor;
 
 /* calls.c */
 extern THREAD_LOCAL bool is_platform_thread;

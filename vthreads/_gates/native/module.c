@@ -171,9 +171,8 @@ static PyObject *demand_turns(PyObject *Py_UNUSED(module), PyObject *ident) {
 static PyObject *whereabouts(PyObject *Py_UNUSED(module), PyObject *ident) {
     Shadow *shadow = shadow_named(ident);
     Caller *caller = shadow ? NULL : callers;
-    void *pointer = PyLong_AsVoidPtr(ident);
-    while (caller &&
-           (caller->context.tid <= 0 || caller->context.registers.thread_pointer != pointer))
+    pthread_t pthread = (pthread_t)PyLong_AsVoidPtr(ident);
+    while (caller && (caller->context.tid <= 0 || caller->context.pthread != pthread))
         caller = caller->next;
     if (!shadow && !caller)
         return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
@@ -187,6 +186,7 @@ static PyMethodDef methods[] = {{"start", start, METH_VARARGS, NULL},
                                 {"counts", counts, METH_NOARGS, NULL},
                                 {"add_code", add_code, METH_VARARGS, NULL},
                                 {"stand_in", stand_in, METH_VARARGS, NULL},
+                                {"watch_descriptor", watch_descriptor, METH_O, NULL},
                                 {"record_into", record_into, METH_O, NULL},
                                 {"gate", gate, METH_O, NULL},
                                 {"gate_calls", py_gate_calls, METH_O, NULL},

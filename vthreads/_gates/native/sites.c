@@ -8,7 +8,7 @@
 #include <linux/futex.h>
 #include <sys/mman.h>
 
-enum { INDEX_BITS = 17, PAGE = 4096 };
+enum { INDEX_BITS = 17 };
 
 typedef struct {
     uintptr_t start, end;
@@ -61,17 +61,18 @@ void *behind_gate(void *pointer) {
 /* It may be among the constants of a library. Adding 0 through a futex tells without a fault. */
 void store_pointer(void **where, void *value, bool stays_writable) {
     static void *writable_page;
-    void *page = (void *)((uintptr_t)where / PAGE * PAGE);
+    size_t page_size = getpagesize();
+    void *page = (void *)((uintptr_t)where / page_size * page_size);
     int unused = 0;
     bool constant =
         page != writable_page && syscall(SYS_futex, &unused, FUTEX_WAKE_OP_PRIVATE, 0, 0, where,
                                          FUTEX_OP(FUTEX_OP_ADD, 0, FUTEX_OP_CMP_LT, 0)) < 0;
     writable_page = constant ? NULL : page;
-    if (constant && mprotect(page, PAGE, PROT_READ | PROT_WRITE))
+    if (constant && mprotect(page, page_size, PROT_READ | PROT_WRITE))
         return;
     __atomic_store_n(where, value, __ATOMIC_RELEASE);
     if (constant && !stays_writable)
-        mprotect(page, PAGE, PROT_READ);
+        mprotect(page, page_size, PROT_READ);
 }
 
 /* `loan`, if any, overrides that of the library which the pointer leads into. */
@@ -101,8 +102,11 @@ void gate_pointer(void *pointer, Signature signature, size_t slot, Loan loan) {
 
 void *enter_gate(void *first, void *second, void *third, void *fourth, void *fifth, int index) {
     PyThreadState *state = PyThreadState_GetUnchecked();
-    if (!state || state->interp != interpreter)
+    if (!state || state->interp != interpreter) {
+        /* This thread lacks our GIL, so only the pointer that led here orders it after the site. */
+        atomic_thread_fence(memory_order_acquire);
         return sites[index].entry(first, second, third, fourth, fifth);
+    }
     void *arguments[] = {first, second, third, fourth, fifth};
     if (sites[index].signature >= MAKES_FIRST)
         return call_maker(&sites[index], arguments);

@@ -3,10 +3,14 @@
    NumPy borrows a shadow for each call, but a ufunc's loop may be another library's, such as one
    that numba has compiled. No gate lies between the two. So we stand in for the functions through
    which such a library reaches its thread-locals, and a thread that uses them on a borrowed shadow
-   is bound to it as the call returns. */
+   is bound to it as the call returns.
+
+   A variable is reached either through `__tls_get_addr`, or through the *resolver* that the dynamic
+   linker has put in its TLS descriptor. The second is the default on aarch64. */
 #include "slots.h"
 
 THREAD_LOCAL bool used_thread_locals;
+void *_Atomic displaced_resolvers[RESOLVER_COUNT]; /* glibc has fewer; each is set only once */
 
 extern void *__tls_get_addr(void *index);
 
@@ -25,6 +29,23 @@ int set_specific(pthread_key_t key, const void *value) {
 int set_tss(Py_tss_t *key, void *value) {
     used_thread_locals = true;
     return PyThread_tss_set(key, value);
+}
+
+/* watch_descriptor(address): stand in for its resolver, which is its first word. */
+PyObject *watch_descriptor(PyObject *Py_UNUSED(module), PyObject *address) {
+    void **where = PyLong_AsVoidPtr(address);
+    if (!where)
+        return NULL;
+    for (int index = 0; index < RESOLVER_COUNT; index++) {
+        void *ours = resolvers + index * RESOLVER_SIZE;
+        if (!displaced_resolvers[index])
+            displaced_resolvers[index] = *where;
+        if (*where == displaced_resolvers[index])
+            store_pointer(where, ours, false);
+        if (*where == ours)
+            break;
+    }
+    Py_RETURN_NONE;
 }
 
 static void *do_nothing(void) {

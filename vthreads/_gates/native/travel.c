@@ -49,6 +49,7 @@ void await_bell(Context *context) {
 /* Make the record stand for the calling pthread. */
 void context_adopt(Context *context) {
     context->registers.thread_pointer = get_thread_pointer();
+    context->pthread = pthread_self();
     context->tid = (pid_t)bare_syscall(SYS_gettid, 0, 0, 0, 0);
     gil_bind(context);
 }

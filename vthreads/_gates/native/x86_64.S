@@ -1,7 +1,6 @@
-/* Switching stacks and thread pointers, and the gates' entry points. `x86_64.h` describes each.
-
-   The floating-point settings belong to the virtual thread, so a switch leaves them as they are. */
-#include "x86_64.h"
+/* The functions of `processor.h`, for x86-64. */
+#ifdef __x86_64__
+#include "processor.h"
 
 .macro function name
     .balign 16
@@ -53,6 +52,20 @@ function bare_syscall
     syscall
     ret
 
+.hidden used_thread_locals, displaced_resolvers
+.balign RESOLVER_SIZE
+function resolvers
+    .set index, 0
+    .rept RESOLVER_COUNT
+    push %rcx
+    movq used_thread_locals@gottpoff(%rip), %rcx
+    movb $1, %fs:(%rcx)
+    pop %rcx
+    jmp *displaced_resolvers + 8 * index(%rip)
+    .balign RESOLVER_SIZE
+    .set index, index + 1
+    .endr
+
 .hidden enter_gate
 function gates
     .set index, 0
@@ -62,5 +75,6 @@ function gates
     .balign GATE_SIZE
     .set index, index + 1
     .endr
+#endif
 
-.section .note.GNU-stack, "", @progbits
+.section .note.GNU-stack, "", %progbits
