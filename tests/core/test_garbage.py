@@ -149,6 +149,7 @@ def test_collections_that_are_put_off_leave_the_older_generations_their_turns():
 
 
 @with_gil
+@pytest.mark.skipif((3, 14) <= sys.version_info < (3, 14, 5), reason="that collector is lazier")
 def test_a_loop_that_enters_the_runtime_after_each_allocation_still_collects(start):
     def litter():
         for _ in range(20_000):

@@ -187,21 +187,22 @@ def test_a_program_without_such_a_library_loads_nothing(run):
     run(body)
 
 
-def test_with_native_off_a_library_works_and_is_reported(run):
+def test_with_native_off_a_library_has_threads_bound_from_birth(run):
     def body():
         import vthreads
+        from vthreads._core import bound_carrier
         from vthreads._os.unpatched import get_ident
 
         vthreads.patch_all()
         import probe
 
         assert vthreads.spawn(lambda: probe.thread() == get_ident()).result()
+        assert bound_carrier.cause == "probe"
 
-    warning = run(body, VTHREADS_NATIVE=0).stderr
-    assert "probe" in warning and "the setting native is false" in warning
+    run(body, VTHREADS_NATIVE=0)
 
 
-def test_after_a_failed_self_test_a_library_works_and_is_reported(run):
+def test_after_a_failed_self_test_a_library_has_threads_bound_from_birth(run):
     def body():
         import vthreads
         from vthreads import _native
@@ -212,8 +213,10 @@ def test_after_a_failed_self_test_a_library_works_and_is_reported(run):
         import probe
 
         assert vthreads.spawn(lambda: probe.thread() == get_ident()).result()
+        assert vthreads._core.bound_carrier.cause == "probe"
+        assert vthreads._gates.gating.status().why_off == "their self-test failed"
 
-    assert "off because their self-test failed" in run(body).stderr
+    run(body)
 
 
 @pytest.mark.skipif(not _config.FREE_THREADED, reason="this build has the GIL")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import vthreads
 from tests.races import fake_os, faults
 from tests.races.baton import Run
-from vthreads._core import collector, current_host, notices, runtime
+from vthreads._core import collector, current_host, notices, pacing, runtime
 from vthreads._core.current import hosts
 from vthreads._core.monitor.monitor import Monitor
 from vthreads._core.monitor.standby import standby
@@ -107,6 +107,7 @@ class Stage:
         hosts.clear()
         runtime._reset()
         standby.reset()
+        pacing._after_fork()
         signals.after_fork()  # This makes the scenario's thread the main one.
         Monitor.run = lambda monitor: None
         for generator in _generators:

@@ -76,7 +76,8 @@ class PlatformHost(Host):
 
     def block(self, waiter: Wait | None, deadline: float | None) -> None:
         self.task.since = monotonic()
-        is_main = signals.is_main_thread()
+        # Signal handlers must be able to run here. A forked child's shadow also runs them.
+        is_main = signals.is_main_thread() or self.task.shadow is not None
         if isinstance(waiter, FileWaiter) and waiter.files:
             return self._poll(waiter, deadline, is_main)
         lingering.as_platform_thread()

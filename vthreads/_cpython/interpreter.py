@@ -30,7 +30,10 @@ def world_stopped() -> Iterator[None]:
         return
     # What the interpreter does between instructions must wait too: a collection, a finalizer, or
     # a left-over request to stop, which would stop the one thread that can restart the world.
-    state = capi.words(capi.current_thread_state(), _EVAL_BREAKER + 1)
+    # So must hooks, since `sys.monitoring` stops the world whenever it changes a function's events.
+    address = capi.current_thread_state()
+    state = capi.words(address, _EVAL_BREAKER + 1)
+    capi.enter_tracing(address)
     (_,) = map(_stop_world, (_interpreter,))  # It would look for such work after a plain call.
     pending = state[_EVAL_BREAKER] & _PENDING_WORK
     state[_EVAL_BREAKER] ^= pending
@@ -43,6 +46,7 @@ def world_stopped() -> Iterator[None]:
             _enable()
         state[_EVAL_BREAKER] |= pending & ~_PLEASE_STOP
         _start_world(_interpreter)
+        capi.leave_tracing(address)
 
 
 def share(*objects: object) -> None:

@@ -15,13 +15,14 @@ import contextlib
 import sys
 import weakref
 from collections.abc import Callable
-from io import BufferedRandom, BufferedReader, BufferedWriter, FileIO
+from io import BufferedRandom, BufferedReader, BufferedWriter, FileIO, TextIOWrapper
 from stat import S_ISREG
 from typing import Any, TypeVar
 
+from vthreads._config import FREE_THREADED
 from vthreads._core import Pinned, TaskState, atomic, current_host, lifecycle, runtime
 from vthreads._cpython import retype
-from vthreads._os.unpatched import os
+from vthreads._os.unpatched import gc, os
 from vthreads._sync.lock import ReentrantLock
 
 T = TypeVar("T")
@@ -155,4 +156,19 @@ def _quieten_standard_streams() -> None:
             _new_guard(buffer).acquire(timeout=_LAST_WRITE)
 
 
+def _flush_open_files() -> None:
+    """At exit without the GIL. The last collection finalizes objects in the order of their
+    addresses, and a buffer loses its data if the raw file comes first, as it does on a carrier."""
+    for stream in gc.get_objects():
+        if type(stream) in (TextIOWrapper, BufferedWriter, BufferedRandom):
+            with contextlib.suppress(Exception):
+                buffer = getattr(stream, "buffer", stream)
+                guard = getattr(buffer, GUARD, None)
+                is_free = guard is None or not guard.locked()
+                if is_free and type(buffer.raw) is FileIO and buffer.writable():
+                    stream.flush()
+
+
+if FREE_THREADED:
+    lifecycle.last_step.add(lifecycle.Stage.IO, _flush_open_files)
 lifecycle.last_step.add(lifecycle.Stage.IO, _quieten_standard_streams)
