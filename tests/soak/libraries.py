@@ -6,9 +6,12 @@ import gc
 import io
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 
+import greenlet
 import numpy
 from lxml import etree
 
@@ -23,8 +26,11 @@ _ERROR_CHECKING = 2  # a mutex of this type refuses to be unlocked by any thread
 
 _key = ctypes.c_uint()
 _libc.pthread_key_create(ctypes.byref(_key), None)
+_usual_settings = signal.pthread_sigmask(signal.SIG_BLOCK, ()), os.getpriority(os.PRIO_PROCESS, 0)
 _signals_handled = []
 signal.signal(signal.SIGUSR1, lambda number, frame: _signals_handled.append(number))
+# Another workload's finalizers take locks, which a thread that a fork leaves behind may hold.
+os.register_at_fork(after_in_child=gc.disable)
 
 
 def _sleep_in_c(rng):
@@ -139,6 +145,76 @@ def c_convoys(rng):
 
 
 @workload
+def c_kernel_state(rng):
+    """Each thread has its own id, mask and priority, and its children inherit the last two."""
+
+    def settings():
+        return signal.pthread_sigmask(signal.SIG_BLOCK, ()), os.getpriority(os.PRIO_PROCESS, 0)
+
+    def keep(rng):
+        blocked, native_id = signal.SIGRTMIN + rng.randrange(8), threading.get_native_id()
+        signal.pthread_sigmask(signal.SIG_SETMASK, [blocked])
+        own = {blocked}, os.nice(rng.randrange(2))
+        for _ in range(3):
+            rng.choice([dawdle, _any_call])(rng)
+            expect(_libc.gettid(), native_id, "the id that C sees")
+            expect(rng.choice([vthreads.run, vthreads.blocking])(settings), own, "its settings")
+        signal.pthread_kill(threading.get_ident(), blocked)
+        _any_call(rng)
+        expect(signal.sigwait([blocked]), blocked, "a pending signal")
+
+    def look_on(rng):
+        for _ in range(3):
+            _map_in_numpy(rng, lambda: dawdle(rng))
+        expect(settings(), _usual_settings, "the settings of a thread that has changed none")
+
+    results([start(rng, rng.choice([keep, look_on])) for _ in range(4)])
+
+
+@workload
+def c_destructors(rng):
+    """A thread's C destructors have run by the time that it is joined."""
+    semaphore, key = (ctypes.c_long * 8)(), ctypes.c_uint()
+    _libc.sem_init(semaphore, 0, 0)
+    _libc.pthread_key_create(ctypes.byref(key), _libc.sem_post)
+
+    def leave_value(rng):
+        _libc.pthread_setspecific(key, ctypes.addressof(semaphore))
+        _any_call(rng)
+
+    results([start(rng, leave_value) for _ in range(3)])
+    # Before 3.13 a thread waits only so long for them, which a busy machine may use up.
+    take = _libc.sem_trywait if sys.version_info >= (3, 13) else _libc.sem_wait
+    expect([take(semaphore) for _ in range(3)], [0] * 3, "the destructors' posts")
+    _libc.pthread_key_delete(key)
+
+
+@workload
+def c_callbacks(rng):
+    """Callbacks switch to their thread's greenlets, and keep its carrier when they ask to."""
+
+    def generate(rng):
+        def produce():
+            rng.choice(_WITH_CALLBACKS)(rng, lambda: consumer.switch("item"))
+            return "end"
+
+        consumer, producer = greenlet.getcurrent(), greenlet.greenlet(produce)
+        while (item := producer.switch()) == "item":
+            rng.choice([dawdle, _sleep_in_c])(rng)
+        expect(item, "end", "what a greenlet returned")
+
+    def hold(rng):
+        def in_callback():
+            dawdle(rng)
+            with vthreads.no_preemption():
+                _compute_in_numpy(rng)
+
+        _map_in_numpy(rng, in_callback)
+
+    results([start(rng, rng.choice([generate, hold])) for _ in range(4)])
+
+
+@workload
 def c_interrupts(rng):
     """An interrupt or a timeout ends a thread's calls, wherever in them it comes."""
     passing_errors = [_map_in_numpy, _parse_in_lxml]  # ctypes drops a callback's exception
@@ -197,6 +273,7 @@ def c_forks(rng):
 
     def call(rng):
         _libc.pthread_setspecific(_key, 17)
+        expect(subprocess.call(["true"]), 0, "a new program's status")
         if rng.random() < 0.5:
             fork()
         else:
