@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import getpass
 import importlib
+import queue
 import re
 import socket
 import subprocess
@@ -251,21 +252,108 @@ def import_time(run: Run) -> Figures:
     return {"times unpatched": median(seconds("vthreads") / seconds("threads") for _ in pairs)}
 
 
-@benchmark("20,000 live threads that have each used pydantic", ["vthreads"], Below(49), rounds=1)
-def many_users(run: Run) -> Figures:
+def _os_threads_for_many(run: Run, use: Callable[[int], object]) -> Figures:
+    """Each thread gives its own number back, by way of a library, and then stays alive."""
     count = run.size(20_000, 100)
-    model = importlib.import_module("pydantic").create_model("Order", number=(int, ...))
     meeting = threading.Barrier(count + 1)
 
-    def validate(number: int) -> object:
-        order = model(number=str(number))
+    def work(number: int) -> object:
+        result = use(number)
         meeting.wait()
         meeting.wait()
-        return order.number
+        return result
 
-    threads = [run.library.spawn(validate, number) for number in range(count)]
+    threads = [run.library.spawn(work, number) for number in range(count)]
     meeting.wait()
     os_threads = psutil.Process().num_threads()
     meeting.wait()
     assert [thread.result() for thread in threads] == list(range(count))
     return {"OS threads": os_threads}
+
+
+@benchmark("20,000 live threads that have each used pydantic", ["vthreads"], Below(49), rounds=1)
+def many_users(run: Run) -> Figures:
+    model = importlib.import_module("pydantic").create_model("Order", number=(int, ...))
+    return _os_threads_for_many(run, lambda number: model(number=str(number)).number)
+
+
+@benchmark("20,000 live threads that have each used NumPy", ["vthreads"], Below(49), rounds=1)
+def many_users_of_numpy(run: Run) -> Figures:
+    numpy = importlib.import_module("numpy")
+    return _os_threads_for_many(run, lambda number: int((numpy.ones(1000) * number).max()))
+
+
+class _ThreadLocal:
+    """A number in a C thread-local, which only a bound thread can keep."""
+
+    def __init__(self) -> None:
+        self._libc, self._key = ctypes.CDLL(None), ctypes.c_uint()
+        self._libc.pthread_key_create(ctypes.byref(self._key), None)
+
+    def set(self, number: int) -> None:
+        self._libc.pthread_setspecific(self._key, ctypes.c_size_t(number))
+
+    def check(self, number: int) -> None:
+        assert self._libc.pthread_getspecific(self._key) == number
+
+
+def _time_threads(run: Run, count: int, work: Callable[[int], None]) -> float:
+    spawn, wait = run.spawner()
+    finished = []
+
+    def start_and_wait() -> None:
+        for thread in [spawn(lambda n=n: finished.append(work(n))) for n in range(count)]:
+            wait(thread)
+
+    seconds: float = run.call(timed, start_and_wait)
+    assert len(finished) == count
+    return seconds
+
+
+@benchmark("10,000 threads that each keep a C thread-local", ["vthreads"], rounds=1)
+def many_bound(run: Run) -> Figures:
+    count, own = run.size(10_000, 100), _ThreadLocal()
+    meeting = threading.Barrier(count)
+
+    def work(number: int) -> None:
+        own.set(number)
+        meeting.wait()
+        own.check(number)
+
+    return {"s": _time_threads(run, count, work)}
+
+
+def _declare_alternating(name: str, make_link: Callable[[], tuple[Call, Call]]) -> None:
+    """Each thread takes from its own link and gives to the next thread's, in a ring of 200."""
+
+    def measure(run: Run) -> Figures:
+        count, steps, own = run.size(200, 4), run.size(200, 5), _ThreadLocal()
+        links = [make_link() for _ in range(count)]
+
+        def work(number: int) -> None:
+            take, give = links[number][0], links[(number + 1) % count][1]
+            own.set(number)
+            for _ in range(steps):
+                give()
+                take()
+                own.check(number)
+
+        return {"µs a step": _time_threads(run, count, work) / (count * steps) * 1e6}
+
+    measure.__name__ = f"call_and_{name}"
+    title = f"200 threads that alternate a per-thread call with a wait for a {name}"
+    benchmark(title, PEERS, Ahead("threads", 1))(measure)
+
+
+def _queue_link() -> tuple[Call, Call]:
+    link: queue.Queue[None] = queue.Queue()
+    return link.get, lambda: link.put(None)
+
+
+def _socket_link() -> tuple[Call, Call]:
+    near, far = socket.socketpair()
+    return lambda: near.recv(1), lambda: far.send(b"x")
+
+
+_declare_alternating("queue", _queue_link)
+_declare_alternating("socket", _socket_link)
