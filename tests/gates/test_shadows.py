@@ -49,6 +49,36 @@ def test_a_c_destructor_may_wait_for_its_threads_joiner(probe, alone, pipe):
     until(lambda: probe.counts()[0] > before)
 
 
+def test_a_finalizer_may_wait_during_a_threads_first_call(run):
+    @run
+    def _():
+        import gc
+        import time
+
+        import vthreads
+
+        vthreads.patch_all()
+        import probe
+
+        class Cycle:
+            def __del__(self):
+                vthreads.run(probe.thread)
+                time.sleep(0.001)
+
+        def work(allocations):
+            gc.collect()
+            cycle = Cycle()
+            cycle.cycle = cycle
+            del cycle
+            kept = [{} for _ in range(100)]  # These use up the dicts that need no allocation.
+            gc.set_threshold(gc.get_count()[0] + allocations)
+            same = probe.kernel_id() == probe.kernel_id()
+            gc.set_threshold(700)
+            return same and kept
+
+        assert all(vthreads.run(work, allocations) for allocations in range(-2, 4))
+
+
 def test_a_threads_locals_are_finalized_as_its_shadow(probe, alone):
     local, seen = threading.local(), []
 

@@ -44,8 +44,8 @@ class _OsThread(NamedTuple):
 
 def _processor_time(os_ident: int, host: Host | None) -> float | None:
     """An OS thread's total so far, where the system tells."""
-    if (moved := shadows.whereabouts(os_ident)) is not None:
-        return moved.processor_nanoseconds / 1e9
+    if (seconds := shadows.processor_time(os_ident)) is not None:
+        return seconds
     native_id = getattr(host, "native_id", None)
     if native_id is None:
         native_id = getattr(threads.platform_thread(os_ident), "_native_id", None)

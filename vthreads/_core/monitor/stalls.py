@@ -26,6 +26,7 @@ from vthreads._os.unpatched import get_native_id
 _CLOSE_LOOK = 0.001  # Looks are this far apart during a young stall, and for a while after one.
 _CLOSE_FOR = 0.25
 _OVERSLEEP = 0.002  # The monitor may wake this late without the process having stood still.
+_FEW_JOURNEYS = 2  # A carrier that has travelled more often than this is unlikely to stay put.
 _FRAMES = 40
 _NEVER = float("inf")
 
@@ -95,7 +96,8 @@ class StallWatch:
 
     def __init__(self, pool: Pool, carrier: Carrier, tripwire: Tripwire) -> None:
         self._pool, self._carrier, self._tripwire = pool, carrier, tripwire
-        self._kernel_id, self._totals = carrier.native_id, Usage()
+        self._whereabouts = shadows.Whereabouts(carrier.native_id, 0)
+        self._totals: Usage | None = Usage()
         self._progress = 0.0  # The carrier last ran Python code then, as of the last look.
         # The tripwire was armed with the carrier at this instruction.
         self._place: tuple[CodeType, int] | None = None
@@ -169,11 +171,13 @@ class StallWatch:
             stall.ends()
 
     def _usage(self) -> Usage | None:
-        """Since the last reading. A carrier may have moved to a shadow's kernel thread."""
-        kernel_id = shadows.kernel_id_of(self._carrier.idle_task.ident, self._carrier.native_id)
-        totals = thread_usage.of(kernel_id)
-        if totals is None:
-            return None
-        earlier = self._totals if kernel_id == self._kernel_id else totals
-        self._kernel_id, self._totals = kernel_id, totals
-        return totals.since(earlier)
+        """Since the last reading. A carrier may have travelled among shadows' kernel threads."""
+        carrier, before = self._carrier, self._whereabouts
+        now = self._whereabouts = shadows.whereabouts(carrier.idle_task.ident) or before
+        journeys = now.journeys - before.journeys
+        earlier, self._totals = self._totals, None
+        if journeys <= _FEW_JOURNEYS:
+            self._totals = thread_usage.of(now.kernel_id)
+        if not journeys:
+            return self._totals and self._totals.since(earlier or self._totals)
+        return Usage(sleeps=journeys, runnable=not self._totals or self._totals.runnable)

@@ -19,7 +19,7 @@ static void on_thread_end(PyObject *claim) {
     bound_count--;
     shadow->binding->shadow = NULL;
     Py_CLEAR(shadow->binding);
-    shadow->is_resident = shadow->was_called = false;
+    shadow->is_resident = false;
     shadow->threads_greenlet = NULL;
     shadow->orphaned = shadow->state == BUSY;
     if (shadow->orphaned)
@@ -47,11 +47,21 @@ bool has_own_settings(PyObject *task) {
     return policy.mask_has_changed || peek(task, names.kernel_settings) != Py_None;
 }
 
+/* On 3.11 making the dict could start a collection. If a finalizer then waited, the carrier would
+   run other threads here, and might be elsewhere when it came back. */
+static PyObject *dict_without_collecting(void) {
+    bool was_enabled = PyGC_Disable();
+    PyObject *dict = PyThreadState_GetDict();
+    if (was_enabled)
+        PyGC_Enable();
+    return dict;
+}
+
 /* On the kernel thread of a borrowed shadow: bind it to the current thread, or raise. */
 bool shadow_keep(Shadow *shadow) {
     if (shadow->binding || !policy.most_in_use)
         return true;
-    PyObject *task = shadow->call.task, *claims = PyThreadState_GetDict();
+    PyObject *task = shadow->call.task, *claims = dict_without_collecting();
     Binding *binding = PyObject_New(Binding, &BindingType);
     if (binding) {
         binding->shadow = NULL;
@@ -89,19 +99,19 @@ static PyObject *mount(Binding *self, PyObject *Py_UNUSED(nothing)) {
     Py_RETURN_NONE;
 }
 
-/* unmount(successor): that is the task which runs next, or None. If it is likely to need its own
-   shadow, then going straight there saves a journey. */
+/* unmount(successor): that is the task which runs next, or None. If the carrier has to leave, and
+   that task has made calls of late, then going straight to its shadow saves a journey. */
 static PyObject *unmount(Binding *self, PyObject *successor) {
+    if (!self->shadow || !this_caller || this_caller->visiting != self->shadow)
+        Py_RETURN_NONE;
     PyObject *binding = successor == Py_None ? NULL : peek(successor, names.shadow);
-    if (!this_caller || binding == (PyObject *)self)
+    if (binding == (PyObject *)self)
         Py_RETURN_NONE;
     Shadow *next = binding && binding != Py_None ? ((Binding *)binding)->shadow : NULL;
-    if (is_free(next) && (next->was_called || next->is_resident)) {
-        next->was_called = false;
-        travel(this_caller, next);
-    } else if (this_caller->visiting == self->shadow) {
-        go_home();
-    }
+    bool is_expected = is_free(next) && (next->is_resident || next->turns_expected);
+    if (is_expected && next->turns_expected)
+        next->turns_expected--;
+    travel(this_caller, is_expected ? next : NULL);
     Py_RETURN_NONE;
 }
 

@@ -4,7 +4,7 @@
  */
 #include "gates.h"
 
-enum { FEW_ARGUMENTS = 32, MICROSECONDS_BETWEEN_LOOKS = 20 };
+enum { TURNS_EXPECTED = 3, FEW_ARGUMENTS = 32, MICROSECONDS_BETWEEN_LOOKS = 20 };
 
 THREAD_LOCAL bool is_platform_thread;
 
@@ -191,7 +191,7 @@ void *call_as_shadow(Shadow *shadow, PyObject **sent) {
     Call *call = &shadow->call;
     Caller *caller = call->caller;
     bool in_section = caller->context.state->tracing >= IN_SECTION;
-    shadow->was_called = true;
+    shadow->turns_expected = TURNS_EXPECTED;
     call->released_at = call->released_for = call->clock_at_hand_off = 0;
     call->has_host = call->takes_turns = call->finished = false;
     lend_thread(shadow);

@@ -87,8 +87,10 @@ typedef struct Caller {
     Context context;
     PyObject *carrier;        /* the `Carrier`, if it is one */
     Shadow *_Atomic visiting; /* NULL at home; set by the kernel thread that resumes the context */
-    pid_t kernel_id;          /* of the kernel thread that it last arrived on */
-    int64_t clock_offset;     /* from that kernel thread's processor time to the caller's own */
+    long journeys;
+    pid_t kernel_id; /* of the kernel thread that it last arrived on */
+    bool is_timed;
+    int64_t clock_offset; /* from that kernel thread's processor time to the caller's own */
     /* While the context is away, its home waits on this stack with every signal blocked. */
     char *waiting_stack;
     _Atomic bool is_away;
@@ -146,10 +148,10 @@ struct Shadow {
     Context *next_stop;      /* whose bell it rings once the guest has left */
     Binding *binding;        /* NULL unless it is bound to a thread */
     PyObject *claims;        /* borrowed: the dict that holds that thread's claim */
-    bool is_resident; /* the thread runs all its code on this kernel thread, and not just calls */
-    bool was_called;  /* since the thread last mounted */
-    bool orphaned;    /* the thread has ended in the middle of a call */
-    bool forked;      /* it has survived a fork, so its guest has no home */
+    bool is_resident;   /* the thread runs all its code on this kernel thread, and not just calls */
+    int turns_expected; /* for so many more turns, the thread is expected to make a call */
+    bool orphaned;      /* the thread has ended in the middle of a call */
+    bool forked;        /* it has survived a fork, so its guest has no home */
     PyObject *threads_greenlet, *main_greenlet; /* borrowed; see greenlets.c */
     _Atomic uint64_t ticket;
     Call call;

@@ -167,18 +167,33 @@ static PyObject *demand_turns(PyObject *Py_UNUSED(module), PyObject *ident) {
     return PyBool_FromLong(frame != shadow->call.frame && frame != shadow->call.released_frame);
 }
 
-/* The id of the kernel thread that an OS thread is on, and its processor time. */
-static PyObject *whereabouts(PyObject *Py_UNUSED(module), PyObject *ident) {
-    Shadow *shadow = shadow_named(ident);
-    Caller *caller = shadow ? NULL : callers;
+static Caller *caller_named(PyObject *ident) {
+    Caller *caller = callers;
     pthread_t pthread = (pthread_t)PyLong_AsVoidPtr(ident);
     while (caller && (caller->context.tid <= 0 || caller->context.pthread != pthread))
         caller = caller->next;
-    if (!shadow && !caller)
-        return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
-    pid_t tid = shadow ? shadow->context.tid : caller->kernel_id;
-    long long clock = processor_time_of(tid) + (shadow ? 0 : caller->clock_offset);
-    return Py_BuildValue("iL", tid, clock);
+    return caller;
+}
+
+/* The id of the kernel thread that a shadow or caller is on, and how many journeys it has made. */
+static PyObject *whereabouts(PyObject *Py_UNUSED(module), PyObject *ident) {
+    Shadow *shadow = shadow_named(ident);
+    if (shadow)
+        return Py_BuildValue("ii", (int)shadow->context.tid, 0);
+    Caller *caller = caller_named(ident);
+    return caller ? Py_BuildValue("il", caller->kernel_id, caller->journeys) : Py_NewRef(Py_None);
+}
+
+/* The nanoseconds that a shadow or caller has run for, since some time in the past. */
+static PyObject *processor_time(PyObject *Py_UNUSED(module), PyObject *ident) {
+    Shadow *shadow = shadow_named(ident);
+    if (shadow)
+        return PyLong_FromLongLong(processor_time_of(shadow->context.tid));
+    Caller *caller = caller_named(ident);
+    if (!caller)
+        Py_RETURN_NONE;
+    caller->is_timed = true;
+    return PyLong_FromLongLong(processor_time_of(caller->kernel_id) + caller->clock_offset);
 }
 
 static PyMethodDef methods[] = {{"start", start, METH_VARARGS, NULL},
@@ -200,6 +215,7 @@ static PyMethodDef methods[] = {{"start", start, METH_VARARGS, NULL},
                                 {"is_handed_off", py_is_handed_off, METH_NOARGS, NULL},
                                 {"demand_turns", demand_turns, METH_O, NULL},
                                 {"whereabouts", whereabouts, METH_O, NULL},
+                                {"processor_time", processor_time, METH_O, NULL},
                                 {"share_mask", share_mask, METH_VARARGS, NULL},
                                 {"send_signal", send_signal, METH_VARARGS, NULL},
                                 {"await_caller", await_caller, METH_NOARGS, NULL},

@@ -129,13 +129,14 @@ void reopen_home(Caller *caller) {
     pthread_sigmask(SIG_SETMASK, &caller->mask, NULL);
 }
 
-/* With the GIL. The caller's processor time, which the profiler reads, goes on from where it was.
- */
+/* With the GIL. Reading the clocks adds a tenth to a journey, so it waits for a profiler to ask. */
 void note_arrival(Caller *caller) {
     Shadow *shadow = caller->visiting;
     pid_t here = shadow ? shadow->context.tid : caller->context.tid;
-    caller->clock_offset += processor_time_of(caller->kernel_id) - processor_time_of(here);
+    if (caller->is_timed)
+        caller->clock_offset += processor_time_of(caller->kernel_id) - processor_time_of(here);
     caller->kernel_id = here;
+    caller->journeys++;
     if (!shadow)
         grant_keys();
 }

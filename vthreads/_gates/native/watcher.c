@@ -5,7 +5,7 @@
    two sees the other. */
 #include "gates.h"
 
-enum { TICK = 500000, QUIET_TICKS = 20 };
+enum { TICK = 500000, QUIET_TICKS = 20, TICKS_BETWEEN_RELAYS = 8 };
 
 static _Atomic int awake, called;
 static bool is_started;
@@ -57,9 +57,9 @@ void await_watcher(void) {
 }
 
 static void *run_watcher(void *Py_UNUSED(nothing)) {
-    for (int quiet = 0;; nanosleep(&(struct timespec){0, TICK}, NULL)) {
+    for (unsigned quiet = 0, ticks = 0;; nanosleep(&(struct timespec){0, TICK}, NULL)) {
         quiet = look() ? 0 : quiet + 1;
-        if (quiet <= 1 || quiet == QUIET_TICKS)
+        if (++ticks % TICKS_BETWEEN_RELAYS == 0)
             relay_handlers();
         if (quiet > QUIET_TICKS) {
             awake = 0;
