@@ -1,8 +1,10 @@
 """vthreads' pytest plugin: the `simulated` mark and the `--vthreads` flag.
 
 pytest loads it wherever vthreads is installed. It stands outside the package so that a session that
-uses neither of them does not import vthreads at all.
+uses neither of them does not import vthreads at all. It must load on any release of pytest.
 """
+
+from __future__ import annotations
 
 import contextlib
 import importlib
@@ -12,9 +14,15 @@ from types import ModuleType
 import pytest
 
 _SIMULATED = "_vthreads_simulated"  # This attribute of a marked item holds its `SimulatedTest`.
+_OLDEST_PYTEST = (8, 1)  # Older releases tear fixtures down differently, and so fail sound tests.
 
 
 def _plugin() -> ModuleType:
+    if getattr(pytest, "version_tuple", ()) < _OLDEST_PYTEST:
+        raise pytest.UsageError(
+            "the simulated mark and --vthreads need pytest {}.{} or later,".format(*_OLDEST_PYTEST)
+            + f" and this is pytest {pytest.__version__}; upgrade it"
+        )
     return importlib.import_module("vthreads._simulation.plugin")
 
 

@@ -59,6 +59,16 @@ def test_without_the_flag_or_the_mark_vthreads_is_not_imported(session):
     assert "1 passed" in session(source)
 
 
+@pytest.mark.parametrize("use", [(), ("--vthreads",)])
+def test_an_old_pytest_is_refused_by_name(session, use, tmp_path):
+    (tmp_path / "pretend.py").write_text(
+        "import pytest; pytest.__version__, pytest.version_tuple = '8.0.2', (8, 0, 2)"
+    )
+    output = session(RACE, "-p", "pretend", *use)
+    assert "need pytest 8.1 or later, and this is pytest 8.0.2" in output
+    assert "failed" not in output
+
+
 def test_marked_tests_get_virtual_time_fresh_fixtures_and_a_seed(session):
     source = """
     log = []
