@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import Generic, ParamSpec
 
-from vthreads._cpython import fork_hooks, sections
+from vthreads._cpython import exit_flag, fork_hooks, sections
 from vthreads._os.unpatched import os
 
 P = ParamSpec("P")
@@ -68,7 +68,13 @@ _watched_pid: int | None = None
 
 
 class _LastStep:
-    """An argument of an `atexit` hook, which is freed only after every hook has run."""
+    """An `atexit` hook that acts when it is freed, which is only after every hook has run.
+
+    It cannot be a hook's argument, because Python 3.14.0 to 3.14.3 never free those.
+    """
+
+    def __call__(self) -> None:
+        pass
 
     def __del__(self) -> None:
         if sys._getframe().f_back is None:  # Otherwise the hooks were cleared or run by hand.
@@ -87,7 +93,7 @@ def watch_process() -> None:
             after_in_parent=after_fork_in_parent.run,
             after_in_child=after_fork_in_child.run,
         )
-        atexit.register(lambda step: None, _LastStep())
+        atexit.register(_LastStep())
 
 
 @sections.atomic
@@ -116,3 +122,4 @@ def _reset_child() -> None:
 before_fork.add(Stage.INTERPRETER, sections.before_fork)
 after_fork_in_parent.add(Stage.INTERPRETER, sections.after_fork_in_parent)
 reset_in_child.add(Stage.INTERPRETER, sections.after_fork_in_child)
+last_step.add(Stage.INTERPRETER, exit_flag.restore)

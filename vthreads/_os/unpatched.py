@@ -18,6 +18,7 @@ from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from vthreads._cpython import exit_flag
 from vthreads._cpython.patching import built_in, original
 from vthreads._cpython.sections import atomic_step, get_ident, muted
 from vthreads._os import own_threads
@@ -147,4 +148,13 @@ else:
 
 def start_muted_thread(function: Callable[..., object], args: tuple[object, ...]) -> None:
     """Start one of the runtime's own threads, which no trace, profile or monitoring hook sees."""
-    own_threads.start(lambda live: start_thread(muted(live), ()), partial(function, *args))
+    own_threads.start(_start_muted, partial(function, *args))
+
+
+def _start_muted(run: Callable[[], object]) -> None:
+    try:
+        start_thread(muted(run), ())
+    except RuntimeError:
+        if not exit_flag.clear():
+            raise
+        start_thread(muted(run), ())
