@@ -14,7 +14,7 @@ from vthreads._core.scheduler.reactor import Reactor
 from vthreads._core.scheduler.run_queues import RunQueues
 from vthreads._core.task import DONE, GONE, QUEUED, STARTED, Host, Task
 from vthreads._core.waiter import Waiter
-from vthreads._cpython import dead_locals, fronts, gc_state, thread_state
+from vthreads._cpython import dead_locals, fronts, gc_state, lazy_imports, thread_state
 from vthreads._cpython.sections import call_out
 from vthreads._os import floating_point
 
@@ -45,6 +45,7 @@ def start(compiled: ModuleType, objects: dict[str, object]) -> None:
         "USUAL_MODE": floating_point.USUAL,
         "blank_task": Task(None, None, (), None, False, 0),
         "calls_on_mount": carrier._calls_on_mount,
+        "LAZY_IMPORTS": lazy_imports.WORD,
         "collecting": memoryview(gc_state.in_progress),
         "declined": fronts.DECLINED,
         "discard_waiter": ParkingLot.discard,

@@ -2,8 +2,9 @@
 
 That is `threading.local` data, C extensions' per-thread data, the repr guard, trace and profile
 functions with the event that they are handling, async-generator hooks, the depth of coroutine
-origin tracking, and asyncio's running loop. These fields of CPython's `PyThreadState` are blank on
-a carrier. A thread that has used any of them takes them with it when it unmounts.
+origin tracking, asyncio's running loop, and the lazy imports in progress. These fields of CPython's
+`PyThreadState` are blank on a carrier. A thread that has used any of them takes them with it when
+it unmounts.
 
 To keep that test short, it looks at only five fields. The functions that set the others put a mark
 in the thread's dictionary, which is one of the five.
@@ -19,7 +20,7 @@ from functools import partial
 from types import CellType
 from typing import Any, NamedTuple
 
-from vthreads._cpython import capi, dead_locals
+from vthreads._cpython import capi, dead_locals, lazy_imports
 from vthreads._cpython.layout import THREAD_STATE, THREAD_STATE_SIZE
 from vthreads._cpython.patching import built_in, original, wrap
 from vthreads._cpython.sections import INSIDE, TRACING, atomic_step
@@ -53,9 +54,15 @@ class _Hooks(NamedTuple):
     task: object
     event: int
     origin_depth: int
+    resolving: int  # The set of lazy imports, or 0.
 
 
 Saved = tuple[_Data, _Hooks | None]
+
+
+class _Either(tuple[object, object]):
+    def __bool__(self) -> bool:
+        return any(self)
 
 
 def own_dictionary() -> dict[object, object]:
@@ -99,6 +106,10 @@ class MovableState:
         if ctypes.sizeof(ctypes.c_longdouble) == 2 * capi.WORD:  # One test covers both.
             at = self.address + THREAD_STATE.profile_function
             profile, trace = ctypes.c_longdouble.from_address(at), False
+        self._lazy = capi.words(self.address + lazy_imports.WORD * capi.WORD, 1)
+        if lazy_imports.WORD:
+            lazy = self._flag(lazy_imports.WORD)
+            trace = lazy if trace is False else _Either((trace, lazy))
         self._hooked = profile, trace, self._flag(_GENERATOR_HOOKS)
         local = _LOCAL_KEY and self._flag(_LOCAL_KEY + 1)
         self.in_use = (*self._hooked, self._flag(_DICTIONARY), local)
@@ -159,7 +170,17 @@ class MovableState:
             capi.leave_tracing(self.address)
         origin_depth = _get_origin_depth()
         _set_origin_depth(0)
-        return _Hooks(pointers, loop, task, self.ints[_EVENT], origin_depth)
+        return _Hooks(pointers, loop, task, self.ints[_EVENT], origin_depth, self._swap_lazy(0))
+
+    def _swap_lazy(self, new: int) -> int:
+        """An empty set is released, so that later switches need not move it."""
+        if not lazy_imports.WORD:
+            return 0
+        old, self._lazy[0] = self._lazy[0], new
+        if self._object_at(old):
+            return old
+        self._release((old, 0, 0))
+        return 0
 
     def _put_hooks(self, hooks: _Hooks) -> None:
         # A hook that was set on all threads is also on an idle carrier, and must not leak.
@@ -174,6 +195,7 @@ class MovableState:
                 asyncio._swap_current_task(hooks.loop, hooks.task)
         self.ints[_EVENT] = hooks.event
         _set_origin_depth(hooks.origin_depth)
+        self._swap_lazy(hooks.resolving)
         # Each object goes back before its function.
         for index, word in reversed(list(zip(_HOOKS, hooks.pointers, strict=True))):
             self.words[index] = word
@@ -183,6 +205,7 @@ class MovableState:
             set_trace(None)
             _setprofile(None)
             _set_asyncgen_hooks(None, None)
+            self._swap_lazy(0)
             _set_origin_depth(0)
             if (asyncio := sys.modules.get("_asyncio")) is not None:
                 asyncio._set_running_loop(None)

@@ -30,3 +30,9 @@
 #else
 #define GIL (interpreter->ceval.gil)
 #endif
+
+/* layout.c finds these, since they differ between the releases or builds of one Python. */
+extern _PyFrameEvalFunction *frame_evaluator; /* the interpreter's field `eval_frame` */
+extern ptrdiff_t state_growth;                /* how much longer `PyThreadState` is than as built */
+extern Py_ssize_t lazy_imports_word;
+#define PRIVATE(state) ((_PyThreadStateImpl *)((char *)(state) + state_growth))

@@ -296,6 +296,9 @@ void grant_keys(void);
 bool follow_greenlets(void);
 PyObject *threads_greenlet(bool *is_in_older_greenlet);
 
+/* layout.c */
+const char *layout_probe(void);
+
 /* gil.c */
 const char *gil_probe(void);
 void gil_bind(Context *context);

@@ -51,11 +51,8 @@ static const char *try_a_call(void) {
 }
 
 static const char *test_self(void) {
-    if (Py_Version != PY_VERSION_HEX)
-        return "they were built for another release of Python, so vthreads must be "
-               "reinstalled, with --no-cache-dir";
-    const char *fault = processor_probe();
-    if (fault || (fault = gil_probe()) || (fault = try_a_call()))
+    const char *fault = layout_probe();
+    if (fault || (fault = processor_probe()) || (fault = gil_probe()) || (fault = try_a_call()))
         return fault;
     if (!guard_signals() || !guard_forks())
         return "this glibc does not keep its threads as their self-test expects";

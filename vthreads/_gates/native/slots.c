@@ -38,8 +38,8 @@ static void close_slots(void) {
     if (!atomic_load_explicit(&is_open, memory_order_relaxed))
         return;
     atomic_store_explicit(&is_open, false, memory_order_relaxed);
-    if (interpreter->eval_frame == close_and_evaluate)
-        interpreter->eval_frame = displaced_evaluator;
+    if (*frame_evaluator == close_and_evaluate)
+        *frame_evaluator = displaced_evaluator;
     if (delegate)
         delegate->tp_flags &= ~Py_TPFLAGS_HAVE_VECTORCALL;
     for (int index = 0; index < opened_count; index++) {
@@ -89,9 +89,9 @@ static void open_slots(const Site *site, void **arguments) {
     if (site->signature == OPERATOR && delegate && site->loan == delegates_loan)
         delegate->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
     /* CPython's own setter would discard compiled code, and no Python code runs under this one. */
-    if (interpreter->eval_frame != close_and_evaluate) {
-        displaced_evaluator = interpreter->eval_frame;
-        interpreter->eval_frame = close_and_evaluate;
+    if (*frame_evaluator != close_and_evaluate) {
+        displaced_evaluator = *frame_evaluator;
+        *frame_evaluator = close_and_evaluate;
     }
 }
 

@@ -87,10 +87,17 @@ static void swap_thread(Shadow *lent) {
 #if PY_MINOR_VERSION >= 13
     SWAP(caller, shadow, threading_local_key);
     SWAP(caller, shadow, threading_local_sentinel);
-    SWAP((_PyThreadStateImpl *)caller, (_PyThreadStateImpl *)shadow, asyncio_running_loop);
+    SWAP(PRIVATE(caller), PRIVATE(shadow), asyncio_running_loop);
 #endif
 #if PY_MINOR_VERSION >= 14
-    SWAP((_PyThreadStateImpl *)caller, (_PyThreadStateImpl *)shadow, asyncio_running_task);
+    SWAP(PRIVATE(caller), PRIVATE(shadow), asyncio_running_task);
+#endif
+#if PY_MINOR_VERSION >= 15
+    void **callers = (void **)caller + lazy_imports_word;
+    void **shadows = (void **)shadow + lazy_imports_word;
+    void *resolving = *callers;
+    *callers = *shadows;
+    *shadows = resolving;
 #endif
 }
 

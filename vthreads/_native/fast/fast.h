@@ -35,7 +35,7 @@
     X(Sender) X(Task) X(Thread) X(Waiter) X(deque) X(append) X(popleft) X(declined) X(unfinished) \
     X(GONE) X(QUEUED) X(STARTED) X(SENT) X(ENOUGH_LINES) X(STARTED_EVENT) \
     X(hosts) X(collecting) X(calls_on_mount) X(make_calls_on_mount) X(wait) X(discard_waiter) \
-    X(blank_task) X(ident_batches) X(ident_count) X(ident_in_new_batch) \
+    X(blank_task) X(ident_batches) X(ident_count) X(ident_in_new_batch) X(LAZY_IMPORTS) \
     X(threading) X(run_thread) X(run_with) X(take_early_interrupt) \
     X(queue_put) X(queue_get) X(queue_size) X(withdraw) X(fileno) X(timeout_in_c) X(send_rest) \
     X(always_inherited) X(MARK) X(BRIEF) X(DONE) X(nothing) X(Dummy) X(sweep_dead_locals) \

@@ -76,8 +76,13 @@ static bool is_collecting(void) {
     return __atomic_load_n((int *)PyMemoryView_GET_BUFFER(the.collecting)->buf, __ATOMIC_SEQ_CST);
 }
 
+/* See `_cpython/lazy_imports.py`. */
+static bool has_lazy_imports(PyThreadState *state) {
+    return PY_VERSION_HEX >= 0x030f0000 && ((void **)state)[PyLong_AsSsize_t(the.LAZY_IMPORTS)];
+}
+
 static bool must_decline(PyThreadState *state) {
-    return state->c_tracefunc || state->c_profilefunc || is_collecting();
+    return state->c_tracefunc || state->c_profilefunc || is_collecting() || has_lazy_imports(state);
 }
 
 /* Where greenlet does not keep the floating-point mode, do as `floating_point.set_aside` does. */
