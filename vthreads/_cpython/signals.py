@@ -35,12 +35,12 @@ _sigaction = ctypes.CDLL(None)["sigaction"]
 _getframe = original(sys._getframe)
 _HAS_STRAY_JUMPS = sys.version_info[:2] in ((3, 13), (3, 14))
 _MOST_JUMPS_PASSED = 320  # CPython repeats a pending call 32 times at each point.
-_main_ident = threading.main_thread().ident
+_main_idents = {threading.main_thread().ident}
 
 
 def is_main_thread() -> bool:
     """Whether this OS thread is the one that runs signal handlers."""
-    return get_ident() == _main_ident
+    return get_ident() in _main_idents
 
 
 @atomic
@@ -169,8 +169,8 @@ def _guard_existing_handlers(frame: FrameType | None = None) -> None:
 
 
 def install() -> None:
-    global _main_ident
-    _main_ident = threading.main_thread().ident  # The process may have forked since the import.
+    global _main_idents
+    _main_idents = {threading.main_thread().ident}  # The process may have forked since the import.
     replace(_signal, "signal", _set_handler)
     replace(_signal, "getsignal", lambda number: _unguarded(_get_in_c(number)))
     if is_main_thread():
@@ -181,6 +181,11 @@ def install() -> None:
 
 def after_fork() -> None:
     """The thread that forked is now the main one. It does not get its parent's signals."""
-    global _main_ident
-    _main_ident = get_ident()
+    global _main_idents
+    _main_idents = {get_ident()}
     _deferred.calls.clear()
+
+
+def add_main_thread() -> None:
+    """After a thread has forked as its shadow, it goes on as that and as its caller by turns."""
+    _main_idents.add(get_ident())
