@@ -93,7 +93,7 @@ def test_ctypes_is_gated_except_for_the_interpreters_own_functions(probe, alone)
     libc.pthread_self.restype = ctypes.c_size_t
     address = ctypes.cast(libc.pthread_self, ctypes.c_void_p).value
     by_prototype = ctypes.CFUNCTYPE(ctypes.c_size_t)(address)
-    in_python = ctypes.PYFUNCTYPE(ctypes.c_size_t)(address)
+    in_python = ctypes.PYFUNCTYPE(ctypes.c_size_t)(("PyThread_get_thread_ident", ctypes.pythonapi))
 
     def work():
         assert probe.thread() == libc.pthread_self() == by_prototype() != get_ident()

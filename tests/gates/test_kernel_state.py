@@ -95,9 +95,10 @@ def test_the_runtime_starts_its_threads_with_no_virtual_threads_settings(alone):
     assert alone(work).result(PATIENCE) == niceness()
 
 
-def test_a_thread_that_has_changed_a_setting_runs_all_its_code_with_it(probe, alone):
+@pytest.mark.parametrize("change", [block, lambda: ctypes.CDLL(None).unshare(0)], ids=["os", "C"])
+def test_a_thread_that_has_changed_a_setting_runs_all_its_code_with_it(probe, alone, change):
     def work():
-        block()
+        change()
         seen = set()
         for step in (lambda: time.sleep(0.001), lambda: probe.pause(0.005), int):
             step()

@@ -95,6 +95,16 @@ def test_a_threads_locals_are_finalized_as_its_shadow(probe, alone):
     assert seen == [(7, shadow)]
 
 
+def test_a_function_of_a_pydll_uses_the_shadow_unless_it_is_cpythons(probe, alone):
+    def work():
+        library = ctypes.PyDLL(None)
+        library.pthread_self.restype = library.PyThread_get_thread_ident.restype = ctypes.c_ulong
+        assert library.pthread_self() == probe.thread()
+        assert library.PyThread_get_thread_ident() == get_ident()
+
+    alone(work).result(PATIENCE)
+
+
 def test_blocking_and_nested_calls_use_the_callers_shadow(probe, passing, alone):
     def work():
         first = vthreads.blocking(probe.thread)

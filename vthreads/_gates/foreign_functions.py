@@ -1,13 +1,14 @@
 """Gates for calls through ctypes, which can lead into any library.
 
-Each `CDLL` and each prototype is a class of its own, so that is where the gate goes. A function
-that keeps the GIL may be one of CPython's, which must see the caller's own thread state.
+Each `CDLL` and each prototype is a class of its own, so that is where the gate goes. A call of
+one of CPython's own functions passes straight through it (see `native/foreign.c`).
 """
 
 import _ctypes
 import ctypes
 import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 
 from vthreads._cpython import patching, pointers
 from vthreads._gates import gating, stand_ins
@@ -22,20 +23,24 @@ def _is_ours(module_name: object) -> bool:
     return isinstance(module_name, str) and module_name.partition(".")[0] == _PACKAGE
 
 
-def why_ungated(kind: type) -> str | None:
-    if getattr(kind, "_flags_", 0) & _ctypes.FUNCFLAG_PYTHONAPI:
-        return "it keeps the GIL, and may be part of the interpreter"
-    return None
+def _acts_for_the_runtime(frame: FrameType) -> bool:
+    while frame.f_back and frame.f_globals is vars(ctypes):
+        frame = frame.f_back
+    return _is_ours(frame.f_globals.get("__name__"))
+
+
+def _keeps_gil(kind: type) -> bool:
+    return bool(getattr(kind, "_flags_", 0) & _ctypes.FUNCFLAG_PYTHONAPI)
 
 
 def _gate(kind: type) -> None:
-    if why_ungated(kind) is not None:
-        return
-    if compiled := gating.compiled_for("ctypes"):
+    """One that keeps the GIL is most often CPython's, and so is no cause for a warning."""
+    compiled = gating.compiled_if_possible() if _keeps_gil(kind) else gating.compiled_for("ctypes")
+    if compiled:
         if path := getattr(_ctypes, "__file__", None):
             stand_ins.install(compiled, loaded.named(path))
         compiled.gate_calls(kind)
-    else:
+    elif not _keeps_gil(kind):
         pinning_calls.add_checkpoints(kind)
 
 
@@ -43,7 +48,8 @@ def _opening(dlopen: Callable[..., object]) -> Callable[..., object]:
     """A library's constructors run as the thread that loads it."""
 
     def call(*args: object) -> object:
-        compiled = gating.compiled_if_possible() if args and args[0] else None
+        is_programs = args and args[0] and not _acts_for_the_runtime(sys._getframe(1))
+        compiled = gating.compiled_if_possible() if is_programs else None
         return compiled.call(dlopen, args) if compiled else dlopen(*args)
 
     return call
@@ -51,10 +57,7 @@ def _opening(dlopen: Callable[..., object]) -> Callable[..., object]:
 
 def _init_subclass(kind: type, /, **options: object) -> None:
     super(_FUNCTION, kind).__init_subclass__(**options)  # type: ignore[arg-type]
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals is vars(ctypes):
-        frame = frame.f_back
-    if not _is_ours(frame.f_globals.get("__name__")):
+    if not _acts_for_the_runtime(sys._getframe(1)):
         _gate(kind)
 
 
@@ -65,7 +68,7 @@ def _used_by_the_runtime() -> Iterator[type]:
         for value in vars(module).copy().values():
             if issubclass(type(value), _FUNCTION):
                 yield type(value)
-            elif type(value) is ctypes.CDLL:
+            elif type(value) in (ctypes.CDLL, ctypes.PyDLL):
                 yield value._FuncPtr
 
 
@@ -74,5 +77,6 @@ def install() -> None:
     patching.rebind(_FUNCTION, "__init_subclass__", classmethod(_init_subclass))
     exempt = set(_used_by_the_runtime())
     for kind in pointers.descendants([_FUNCTION])[1:]:
-        if kind not in exempt:
+        # The runtime has many prototypes that keep the GIL, and not all are in its globals.
+        if kind not in exempt and (kind.__name__ == "_FuncPtr" or not _keeps_gil(kind)):
             _gate(kind)

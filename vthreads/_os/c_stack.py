@@ -114,12 +114,16 @@ def _only_harmless_extensions() -> bool:
     return harmless
 
 
+_libgcc: ctypes.PyDLL
+
+
 def _find_unwinder() -> Callable[[list[int]], object] | None:
     """A function that lists return addresses, as far as the first that is not passable."""
+    global _libgcc  # As a global, it is known as ours and gets no gate.
     for name in ("libgcc_s.so.1", None):
         try:
-            runtime = ctypes.PyDLL(name)
-            backtrace, get_address = runtime._Unwind_Backtrace, runtime._Unwind_GetIP
+            _libgcc = ctypes.PyDLL(name)
+            backtrace, get_address = _libgcc._Unwind_Backtrace, _libgcc._Unwind_GetIP
             break
         except (OSError, AttributeError):
             continue

@@ -152,12 +152,15 @@ static void *run(const Site *site, void **arguments) {
 }
 
 void *call_through(PyThreadState *state, const Site *site, void **arguments) {
-    Loan loan = site->loan == LOAN_BY_BODY ? loan_of_generator(arguments[0]) : site->loan;
+    Loan loan = site->loan == LOAN_BY_BODY      ? loan_of_generator(arguments[0])
+                : site->loan == LOAN_BY_ADDRESS ? loan_of_foreign(arguments[0])
+                                                : site->loan;
     /* A call that must not raise never takes a new shadow, since there may be none to be had. */
     bool may_raise = can_fail(site) && state->tracing < IN_SECTION && !PyErr_Occurred();
     Shadow *shadow = this_shadow;
     if (shadow) {
         bool is_refused = loan > LOAN_CALL && may_raise && !shadow_keep(shadow);
+        shadow->is_resident |= loan == LOAN_RESIDENT && shadow->binding;
         return is_refused ? fail(site, arguments) : run(site, arguments);
     }
     shadow = is_platform_thread && !this_caller ? NULL : shadow_bound_to(state);
@@ -168,6 +171,7 @@ void *call_through(PyThreadState *state, const Site *site, void **arguments) {
     if (!is_there && !(shadow = choose_shadow(state, shadow, loan)))
         return may_raise && PyErr_Occurred() ? fail(site, arguments) : run(site, arguments);
 
+    shadow->is_resident |= loan == LOAN_RESIDENT && shadow->binding;
     Call *call = &shadow->call;
     call->site = site;
     for (int index = 0; index < ARGUMENTS; index++)

@@ -35,10 +35,12 @@
 /* What a library needs of a shadow. */
 typedef enum {
     LOAN_NONE,
-    LOAN_CALL,    /* any shadow, for the call alone */
-    LOAN_THREAD,  /* the same shadow for as long as the thread lives */
-    LOAN_BY_BODY, /* whatever the library of this Cython generator's code needs */
-    LOAN_SETTINGS /* any kernel thread that has the thread's signal mask, affinity and priority */
+    LOAN_CALL,       /* any shadow, for the call alone */
+    LOAN_THREAD,     /* the same shadow for as long as the thread lives */
+    LOAN_BY_BODY,    /* whatever the library of this Cython generator's code needs */
+    LOAN_SETTINGS,   /* any kernel thread that has the thread's mask, affinity and priority */
+    LOAN_BY_ADDRESS, /* whatever this function of ctypes needs */
+    LOAN_RESIDENT    /* as LOAN_THREAD, and the thread resides on the shadow from then on */
 } Loan;
 
 /* What a gate must know about the function behind it. */
@@ -331,7 +333,12 @@ bool guard_signals(void);
 /* handlers.c */
 typedef void (*Handler)(int, siginfo_t *, void *);
 void find_interpreter(void);
+bool is_in_interpreter(const void *code);
 void relay_handlers(void);
+
+/* foreign.c */
+void find_changing_functions(void);
+Loan loan_of_foreign(PyObject *function);
 
 /* fork.c */
 Method await_caller, stand_by, dismiss_caller;

@@ -70,11 +70,15 @@ EACH_RELAY(DEFINE)
 static const Handler relays[RELAY_COUNT] = {EACH_RELAY(NAME)};
 // clang-format on
 
+bool is_in_interpreter(const void *code) {
+    return interpreter_start <= (uintptr_t)code && (uintptr_t)code < interpreter_end;
+}
+
 /* NULL if it needs none, or none is left. */
 static Handler relay_for(Handler handler) {
     uintptr_t address = (uintptr_t)handler;
     if (address == (uintptr_t)SIG_DFL || address == (uintptr_t)SIG_IGN ||
-        (interpreter_start <= address && address < interpreter_end))
+        is_in_interpreter((void *)address))
         return NULL;
     for (int index = 0; index < RELAY_COUNT && handler != relays[index]; index++) {
         if (!relayed[index])

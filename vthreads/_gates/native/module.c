@@ -59,6 +59,7 @@ static const char *test_self(void) {
     if (!follow_greenlets())
         return "this greenlet does not have the functions that their self-test expects";
     probe_keys();
+    find_changing_functions();
     keep_hashes();
     return NULL;
 }
@@ -102,7 +103,7 @@ static PyObject *gate(PyObject *Py_UNUSED(module), PyObject *objects) {
 }
 
 static PyObject *py_gate_calls(PyObject *Py_UNUSED(module), PyObject *type) {
-    gate_calls((PyTypeObject *)type, LOAN_THREAD);
+    gate_calls((PyTypeObject *)type, LOAN_BY_ADDRESS);
     Py_RETURN_NONE;
 }
 
