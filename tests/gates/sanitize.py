@@ -17,7 +17,11 @@ FLAGS = "-g -fsanitize=address,undefined -fno-sanitize-recover=all --param asan-
 
 
 def main(arguments):
-    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    # The sanitizer needs the C++ library from the start, or greenlet's exceptions abort it.
+    runtime = ":".join(
+        subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    )
     with tempfile.TemporaryDirectory() as name:
         copy = Path(name)
         for folder in ("vthreads", "tests"):

@@ -126,6 +126,29 @@ def test_a_bound_threads_kernel_thread_runs_no_other_thread(probe, start):
     assert len(owned) == 8 and not owned & visited
 
 
+def test_threads_may_race_to_load_the_gates(run):
+    @run
+    def _():
+        import threading
+        import time
+
+        import vthreads
+        from vthreads import _config
+
+        vthreads.patch_all()
+        import vthreads._native._gates
+
+        read, everyone = _config.words_in, threading.Barrier(4)
+        _config.words_in = lambda path: time.sleep(0.001) or read(path)
+
+        def work():
+            everyone.wait()
+            return threading.get_native_id(), everyone.wait()
+
+        threads = [vthreads.spawn(work) for _ in range(4)]
+        assert len({each.result()[0] for each in threads}) == 4
+
+
 def test_reading_another_threads_id_does_not_bind_it(alone):
     done = threading.Event()
     threads = [alone(lambda: done.wait() and threading.get_native_id()) for _ in range(20)]

@@ -18,7 +18,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from vthreads import _config, _native
-from vthreads._core import atomic, current_task, lifecycle, shadows
+from vthreads._core import Pinned, atomic, current_task, lifecycle, shadows
 from vthreads._cpython import patching, pointers
 from vthreads._gates import comparisons, stand_ins, unprotected
 from vthreads._os import elf, loaded, unpatched, verdicts
@@ -107,7 +107,7 @@ def _has_glibc() -> bool:
 @atomic
 def _settle(outcome: ModuleType | str) -> ModuleType | str:
     global _outcome
-    with _mutex:
+    with Pinned(), _mutex:  # Reading the limits could park, and a sibling would then get in too.
         if _outcome is None:
             _outcome = outcome if isinstance(outcome, str) else shadows.start(outcome) or outcome
             if isinstance(_outcome, ModuleType):
