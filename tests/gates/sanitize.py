@@ -31,11 +31,14 @@ def main(arguments):
         build = {"CC": "gcc", "CFLAGS": FLAGS, "LDFLAGS": FLAGS, "VTHREADS_STRICT_BUILD": "1"}
         command = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
         subprocess.run(command, cwd=copy, env=os.environ | build, check=True)
+        # `raw_memory.py` has the kernel read addresses that may be anything, by writing to a pipe.
+        (copy / "suppressions").write_text("interceptor_name:write\n")
         run = {
             "CI": "true",  # Gates that are off must fail the tests, and not skip them.
             "LD_PRELOAD": runtime,
             "PYTHONPATH": name,
-            "ASAN_OPTIONS": "detect_leaks=0",  # CPython does not free everything at exit.
+            # CPython does not free everything at exit.
+            "ASAN_OPTIONS": f"detect_leaks=0:suppressions={copy / 'suppressions'}",
         }
         command = [sys.executable, "-m", "pytest", "--capture=sys", "tests/gates", *arguments]
         return subprocess.run(command, cwd=copy, env=os.environ | run).returncode
