@@ -2,13 +2,15 @@
 
 import contextlib
 import random
+import sqlite3
+import time
 from types import SimpleNamespace
 
 import pytest
 
 import vthreads
 from tests.clients.stand_in_servers import Http, Mongo, serving
-from tests.support import PATIENCE, program, results, until, until_parked
+from tests.support import PATIENCE, program, quiet, results, until, until_parked
 
 SIZE = 3
 LONGEST_DELAY = 0.004
@@ -164,6 +166,21 @@ def storm(pool, seed=0, rounds=60):
 @pytest.mark.slow
 def test_psycopgs_pool(psycopg_pool):
     storm(psycopg_pool)
+
+
+def test_an_interrupted_connect_leaves_its_slot_to_a_thread_that_waits(package):
+    delays = [0, PATIENCE]
+    pool = package("sqlalchemy").QueuePool(
+        lambda: time.sleep(delays.pop()) or sqlite3.connect(":memory:", check_same_thread=False),
+        pool_size=1,
+        max_overflow=0,
+        timeout=2 * PATIENCE,
+    )
+    until_parked(connecting := quiet().start(pool.connect))
+    until_parked(waiting := quiet().start(pool.connect))
+    connecting.interrupt()
+    waiting.result(PATIENCE).close()
+    assert (pool.checkedin(), pool.checkedout()) == (1, 0)
 
 
 @pytest.mark.slow

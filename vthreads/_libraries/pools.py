@@ -8,6 +8,7 @@ The adapters name private methods. One that a version lacks is skipped, and argu
 untouched. Until an interrupt comes they do nothing but call the original.
 """
 
+import contextlib
 import functools
 import sys
 from types import FunctionType, ModuleType
@@ -143,6 +144,29 @@ def adapt_sqlalchemy(module: ModuleType) -> None:
     _wrap_method(module, "_ConnectionFairy._checkin", checks_in)
 
 
+def adapt_sqlalchemys_queue(module: ModuleType) -> None:
+    """An interrupted connect frees its slot, but wakes none of the threads that wait for one.
+
+    They would wait out the pool's timeout. So the slot goes into their queue, as a record that is
+    not connected yet.
+    """
+
+    def gets(original: Call) -> Call:
+        def call(pool: Any, /, *args: object, **kwargs: object) -> object:
+            try:
+                return original(pool, *args, **kwargs)
+            except Interrupted:
+                with Shield(), contextlib.suppress(AttributeError, TypeError):
+                    record = module._ConnectionRecord(pool, connect=False)
+                    if pool._max_overflow >= 0 and pool._pool.empty() and pool._inc_overflow():
+                        pool._do_return_conn(record)
+                raise
+
+        return call
+
+    _wrap_method(module, "QueuePool._do_get", gets)
+
+
 def adapt_httpcore(module: ModuleType) -> None:
     """A new connection keeps its slot for good if the request that was to open it has left.
 
@@ -189,5 +213,6 @@ ADAPTERS = {
     "httpcore._sync.connection_pool": adapt_httpcore,
     "psycopg_pool.pool": adapt_psycopg_pool,
     "sqlalchemy.pool.base": adapt_sqlalchemy,
+    "sqlalchemy.pool.impl": adapt_sqlalchemys_queue,
     "urllib3.connectionpool": adapt_urllib3,
 }

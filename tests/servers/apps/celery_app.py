@@ -10,6 +10,8 @@ import celery
 import redis
 from celery.exceptions import SoftTimeLimitExceeded
 
+import vthreads
+
 URL = os.environ["REDIS_URL"]
 app = celery.Celery("celery_app", broker=os.environ.get("BROKER_URL", URL), backend=URL)
 app.conf.worker_soft_shutdown_timeout = float(os.environ.get("SOFT_SHUTDOWN", 0))
@@ -68,9 +70,11 @@ def compute(path):
 
     Hashing lets go of the GIL. A Python loop would add 5 ms to each of Celery's system calls.
     """
-    while not os.path.exists(path):
+    while True:
+        with vthreads.uninterruptible():  # On a slow machine this call leaves the carrier.
+            if os.path.exists(path):
+                return "computed"
         hashlib.sha256(bytes(1 << 20))
-    return "computed"
 
 
 @app.task(name="stubborn")
