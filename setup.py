@@ -6,8 +6,8 @@ every compiler warning is an error, and every error stops the build.
 
 import importlib.util
 import os
-import platform
 import sys
+import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -15,15 +15,16 @@ from setuptools.command.build_ext import build_ext
 
 FOLDERS = {"fast": Path("vthreads/_native/fast"), "gates": Path("vthreads/_gates/native")}
 STRICT = os.environ.get("VTHREADS_STRICT_BUILD") == "1"
-FLAGS = ["-std=gnu11", "-O2", "-fvisibility=hidden", "-fno-plt", "-Wall", "-Wextra"]
-# The processor's shadow stack (CET) cannot follow a switch of stacks, so the gates must not be
-# marked as fit for it.
-FLAGS_BY_PART = {"gates": ["-fcf-protection=none"] * (platform.machine() == "x86_64")}
-GATES_FIT = (
-    (sys.platform, platform.libc_ver()[0]) == ("linux", "glibc")
-    and platform.machine() in ("x86_64", "aarch64")
-    and "t" not in sys.abiflags
-)
+# An extension's suffix names the processor and the system, also in a build for another machine.
+TARGET = os.environ.get("SETUPTOOLS_EXT_SUFFIX") or sysconfig.get_config_var("EXT_SUFFIX")
+FLAGS = ["-std=gnu11", "-O2", "-fvisibility=hidden", "-Wall", "-Wextra"]
+if "linux" in TARGET:
+    FLAGS.append("-fno-plt")
+# The shadow stack of x86 (CET) cannot follow a switch of stacks, so the gates must not be marked as
+# fit for it.
+FLAGS_BY_PART = {"gates": ["-fcf-protection=none"]} if "x86_64" in TARGET else {}
+GATES_TARGETS = ("-x86_64-linux-gnu.so", "-aarch64-linux-gnu.so")
+GATES_FIT = TARGET.endswith(GATES_TARGETS) and "t" not in sys.abiflags
 LEFT_OUT = () if GATES_FIT else ("gates",)
 
 
