@@ -16,6 +16,7 @@ UNCHECKED = {
     "Python 3.16": "sys.version_info = (3, 16, 0, 'final', 0)",
     "a preview of Python": "sys.version_info = (*sys.version_info[:3], 'beta', 1)",
     "free-threaded Python 3.13": "sys.version_info, sys.abiflags = (3, 13, 0, 'final', 0), 't'",
+    "Python 3.14.4 or later": "sys.version_info, sys.abiflags = (3, 14, 3, 'final', 0), 't'",
     "traces references": "sys.getobjects = None",
 }
 

@@ -53,11 +53,17 @@ def _what_is_unchecked() -> str | None:
     return None
 
 
-if (_unchecked := _what_is_unchecked()) and os.environ.get(OVERRIDE, "").strip() != "1":
+_is_overridden = os.environ.get(OVERRIDE, "").strip() == "1"
+if (_unchecked := _what_is_unchecked()) and not _is_overridden:
     raise ImportError(
         f"vthreads writes to CPython's own structures, and has not been checked on {_unchecked}."
         " Use a 64-bit Python 3.11 to 3.15, or free-threaded 3.14."
         f" To try this one anyway, at the risk of a crash, set {OVERRIDE}=1."
+    )
+if "t" in sys.abiflags and sys.version_info < (3, 14, 4) and not _is_overridden:
+    raise ImportError(
+        "vthreads needs free-threaded Python 3.14.4 or later, because greenlet's wheel crashes on"
+        f" earlier releases. Upgrade Python, or build greenlet from source and set {OVERRIDE}=1."
     )
 
 THREAD_STATE = _LAYOUTS.get(sys.version_info[:2]) or _LAYOUTS[max(_LAYOUTS)]
