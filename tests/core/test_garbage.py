@@ -243,9 +243,9 @@ pool, done = [], []
 
 def wait():
     if sys.argv[1] == "own greenlet":
-        greenlet.greenlet(vthreads.sleep).switch(1e-5)
+        greenlet.greenlet(vthreads.sleep).switch(1e-3)
     else:
-        vthreads.sleep(1e-5)
+        vthreads.sleep(1e-3)
 
 class Connection:
     def __init__(self, buffer):
