@@ -79,6 +79,7 @@ bool shadow_keep(Shadow *shadow) {
     shadow->binding = binding;
     shadow->claims = claims;
     bound_count++;
+    grant_keys();
     if (has_own_settings(task))
         call_policy(policy.inherit, (PyObject *[]){task, (PyObject *)binding}, 2);
     PyObject_SetAttr(task, names.shadow, (PyObject *)binding); /* a slot, so this cannot fail */

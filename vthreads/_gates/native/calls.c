@@ -66,7 +66,24 @@ static Shadow *find_shadow(Shadow *bound, Loan loan) {
     return NULL;
 }
 
-/* The same, whatever the depth of the recursion. Only a thread that is not bound can be refused. */
+/* The spare shadow that this very greenlet has just used, if the carrier is still its guest.
+   Borrowing it again so saves a sixth of a short call. Each switch of greenlets changes the version
+   of the thread state's context. */
+static Shadow *borrow_again(PyThreadState *state) {
+    Caller *caller = this_caller;
+    Shadow *shadow = caller && caller->carrier ? caller->visiting : NULL;
+    if (!shadow || shadow->binding || shadow->state != IDLE || !shadow->threads_greenlet ||
+        shadow->call.caller != caller || shadow->context_version != state->context_ver ||
+        in_use_count >= policy.most_in_use)
+        return NULL;
+    in_use_count++;
+    shadow->call.task = *(PyObject **)((char *)caller->carrier + policy.task_offset);
+    state_renumber(shadow->context.state);
+    return shadow;
+}
+
+/* As `find_shadow`, whatever the depth of the recursion. Only a thread that is not bound can be
+ * refused. */
 static Shadow *choose_shadow(PyThreadState *state, Shadow *bound, Loan loan) {
     Aside aside = step_aside(state);
     Shadow *shadow = find_shadow(bound, loan);
@@ -146,6 +163,8 @@ static bool is_anchored(const Site *site, void **arguments) {
 
 /* Call the function behind the gate, as whichever thread this is. */
 static void *run(const Site *site, void **arguments) {
+    if (site->loan == LOAN_CALL)
+        return invoke(site, arguments);
     void *result = invoke(site, arguments);
     note_keys();
     return result;
@@ -156,7 +175,7 @@ void *call_through(PyThreadState *state, const Site *site, void **arguments) {
                 : site->loan == LOAN_BY_ADDRESS ? loan_of_foreign(arguments[0])
                                                 : site->loan;
     /* A call that must not raise never takes a new shadow, since there may be none to be had. */
-    bool may_raise = can_fail(site) && state->tracing < IN_SECTION && !PyErr_Occurred();
+    bool may_raise = can_fail(site) && state->tracing < IN_SECTION && !has_error(state);
     Shadow *shadow = this_shadow;
     if (shadow) {
         bool is_refused = loan > LOAN_CALL && may_raise && !shadow_keep(shadow);
@@ -168,6 +187,8 @@ void *call_through(PyThreadState *state, const Site *site, void **arguments) {
     if (has_none || loan == LOAN_NONE || Py_IsFinalizing())
         return run(site, arguments);
     bool is_there = shadow && this_caller && this_caller->visiting == shadow;
+    if (!shadow && loan == LOAN_CALL)
+        is_there = (shadow = borrow_again(state));
     if (!is_there && !(shadow = choose_shadow(state, shadow, loan)))
         return may_raise && PyErr_Occurred() ? fail(site, arguments) : run(site, arguments);
 
@@ -186,6 +207,7 @@ void *call_through(PyThreadState *state, const Site *site, void **arguments) {
     }
     this_caller->context.state = state;
     void *result = call_as_shadow(shadow, site->signature == SEND ? arguments[2] : NULL);
+    shadow->context_version = state->context_ver;
     shadow_release(shadow);
     return result;
 }

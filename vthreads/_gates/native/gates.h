@@ -155,11 +155,21 @@ struct Shadow {
     bool orphaned;      /* the thread has ended in the middle of a call */
     bool forked;        /* it has survived a fork, so its guest has no home */
     PyObject *threads_greenlet, *main_greenlet; /* borrowed; see greenlets.c */
+    uint64_t context_version; /* that of its caller's state, as its last call ended */
     _Atomic uint64_t ticket;
     Call call;
     Shadow *next_spare; /* in one of shadows.c's lists */
     Shadow *next;       /* in `shadows` */
 };
+
+/* `PyErr_Occurred`, without its search for the current thread state. */
+static inline bool has_error(const PyThreadState *state) {
+#if PY_MINOR_VERSION == 11
+    return state->curexc_type;
+#else
+    return state->current_exception;
+#endif
+}
 
 static inline int stage_of(const Shadow *shadow) {
     return shadow->ticket & STAGE_MASK;
@@ -176,6 +186,7 @@ typedef struct {
     Py_ssize_t most_in_use;  /* `max_shadows`; if it is 0, no thread is bound */
     Py_ssize_t most_shadows; /* what the operating system has room for */
     Py_ssize_t cores;
+    Py_ssize_t task_offset; /* of the slot `Host.task` */
     _Atomic int64_t time_slice;
     bool mask_has_changed; /* the runtime's threads no longer have the mask that they began with */
 } Policy;

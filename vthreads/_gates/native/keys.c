@@ -2,7 +2,7 @@
 
    Only the thread that allocates a key may use it, and the threads that it then starts. A shadow is
    not started by its thread's starter, so it would crash on that memory. So the rights that a key
-   is first seen to have are given to each shadow as it is borrowed, and to each caller's home. */
+   is first seen to have are given to each shadow as it is bound, and to each caller's home. */
 #include "gates.h"
 
 static bool is_supported;

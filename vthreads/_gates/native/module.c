@@ -2,6 +2,8 @@
    are its only users. */
 #include "gates.h"
 
+#include <structmember.h>
+
 Policy policy;
 Names names;
 PyInterpreterState *interpreter;
@@ -65,11 +67,13 @@ static const char *test_self(void) {
 }
 
 static PyObject *start(PyObject *Py_UNUSED(module), PyObject *args) {
-    if (!PyArg_ParseTuple(args, "O!OOOOOOO", &PyDict_Type, &policy.hosts, &policy.interrupt_due,
-                          &policy.park, &policy.take_turn, &policy.finish, &policy.inherit,
-                          &policy.await_end, &policy.adopt_child))
+    PyMemberDescrObject *task_slot;
+    if (!PyArg_ParseTuple(args, "O!O!OOOOOOO", &PyDict_Type, &policy.hosts, &PyMemberDescr_Type,
+                          &task_slot, &policy.interrupt_due, &policy.park, &policy.take_turn,
+                          &policy.finish, &policy.inherit, &policy.await_end, &policy.adopt_child))
         return NULL;
     Py_INCREF(args);
+    policy.task_offset = task_slot->d_member->offset;
     interpreter = PyInterpreterState_Get();
     if (PyType_Ready(&BindingType) || !(shadows_by_ident = PyDict_New()))
         return NULL;

@@ -191,8 +191,8 @@ Shadow *shadow_borrow(PyObject *task) {
     shadow->state = BUSY;
     shadow->call.task = task;
     state_renumber(shadow->context.state);
-    travel(this_caller, shadow);
-    grant_keys();
+    if (shadow->guest != this_caller)
+        travel(this_caller, shadow);
     return shadow;
 }
 
