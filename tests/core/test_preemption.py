@@ -169,7 +169,7 @@ def test_cprofile_times_a_function_that_parks_and_is_preempted():
 @pytest.mark.skipif(sys.version_info < (3, 12), reason="sys.monitoring is new in 3.12")
 @pytest.mark.parametrize("tool", ["PROFILER_ID", "DEBUGGER_ID"])
 def test_what_a_monitoring_tool_sees_of_the_runtimes_threads(tool):
-    """A profiler sees only the calls that they make for a thread. Others see finalizers too."""
+    """A tool sees only the calls that they make for a thread. Finalizers do not run there."""
 
     def watch():
         import sys
@@ -212,10 +212,7 @@ def test_what_a_monitoring_tool_sees_of_the_runtimes_threads(tool):
         print(*{name for ident, name in seen if ident not in mine})
 
     names = set(program(watch, tool).stdout.split())
-    if tool == "DEBUGGER_ID":
-        assert "__del__" in names
-    else:
-        assert names == {"<lambda>", "_unmarked"}  # These are the compensated call.
+    assert names == {"<lambda>", "_unmarked"}  # These are the compensated call.
 
 
 def test_an_asynchronous_exception_reaches_busy_and_parked_threads(hasty):
