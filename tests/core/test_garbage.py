@@ -1,5 +1,6 @@
 """Garbage is collected by the thread that sets the collection off, and finalizers may wait."""
 
+import ctypes
 import gc
 import subprocess
 import sys
@@ -22,7 +23,7 @@ from tests.support import (
 )
 from vthreads._config import FREE_THREADED
 from vthreads._core import Pinned, atomic
-from vthreads._cpython import sections
+from vthreads._cpython import raw_memory, sections
 
 with_gil = pytest.mark.skipif(FREE_THREADED, reason="that collector works differently")
 
@@ -289,6 +290,14 @@ def test_a_wait_that_cannot_be_made_safe_keeps_its_carrier_and_says_so():
     )
     done = program(fail + _RESURRECTING, "directly", PYTHONMALLOC="debug")
     assert "vthreads cannot make that safe" in done.stderr
+
+
+def test_probing_an_address_leaves_the_programs_ctypes_errno_alone():
+    word = ctypes.c_size_t(7)
+    ctypes.set_errno(42)
+    assert raw_memory.word_at(ctypes.addressof(word)) == 7
+    assert raw_memory.word_at(8) is None
+    assert ctypes.get_errno() == 42
 
 
 def test_finalizers_that_log_sleep_lock_and_resurrect_leave_the_heap_sound():

@@ -13,7 +13,8 @@ from vthreads._cpython import capi
 from vthreads._cpython.patching import original
 
 # These calls keep the GIL, which a caller that reads fifty addresses could not afford to wait for.
-_libc = ctypes.PyDLL(None, use_errno=True)
+# They do without `use_errno`, which would overwrite the program's own `ctypes.get_errno()`.
+_libc = ctypes.PyDLL(None)
 _write, _read = _libc["write"], _libc["read"]
 _write.restype = _read.restype = ctypes.c_ssize_t
 _write.argtypes = _read.argtypes = (ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t)
@@ -43,11 +44,16 @@ def word_at(address: int) -> int | None:
     _acquire(_lock)
     try:
         open_pipe()
-        written = _write(_ends[1], address, capi.WORD)
-        if written < 0 and ctypes.get_errno() == errno.EFAULT:
-            return None
-        if written < 0 or _read(_ends[0], _word, capi.WORD) < 0:
-            raise OSError(number := ctypes.get_errno(), os.strerror(number))
-        return int(_word[0])
+        if _copy_word(address):
+            return int(_word[0])
+        if _copy_word(ctypes.addressof(_word)):
+            return None  # The pipe works, so the address was at fault.
+        raise OSError(errno.EBADF, os.strerror(errno.EBADF))
     finally:
         _release(_lock)
+
+
+def _copy_word(address: int) -> bool:
+    return bool(
+        _write(_ends[1], address, capi.WORD) >= 0 and _read(_ends[0], _word, capi.WORD) >= 0
+    )

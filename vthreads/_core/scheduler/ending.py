@@ -46,6 +46,8 @@ def let_go(task: Task, worker: greenlet, state: MovableState) -> None:
         worker.gr_context = task.thread = None
     if has_dictionary or has_locals:
         state.release_shadow()
+        if state.has_locals():  # A C destructor has stored more, or a finalizer that ran meanwhile.
+            state.release_locals()
         task.dictionary = task.sentinel = None
         state.blank()
     if floating_point.mode() != floating_point.USUAL:
