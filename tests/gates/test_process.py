@@ -1,5 +1,7 @@
 """Fork, exit, and calls that concern kernel threads, while carriers travel."""
 
+import ctypes
+import errno
 import signal
 import time
 
@@ -7,7 +9,7 @@ import pytest
 
 import vthreads
 from tests.gates.test_hand_off import until_handed_off
-from tests.support import PATIENCE, until
+from tests.support import PATIENCE, program, until
 from vthreads._core import shadows
 
 PREAMBLE = """
@@ -259,3 +261,40 @@ def test_carriers_retire_after_they_have_been_away(probe, pipe):
         assert [thread.result(PATIENCE) for thread in threads] == [[]] * 3
         until(lambda scheduler=scheduler: not scheduler._pool.carriers)
     assert not shadows.calls_in_progress()
+
+
+@pytest.mark.parametrize("how", ["fork", "preexec_fn"])
+def test_the_thread_that_made_a_traced_child_is_its_tracer(how):
+    ctypes.CDLL(None, use_errno=True).ptrace(17, 0, 0, 0)
+    if ctypes.get_errno() == errno.ENOSYS:
+        pytest.skip("an emulator has no ptrace")
+
+    def trace():
+        import ctypes
+        import os
+        import signal
+        import subprocess
+        import sys
+
+        import vthreads
+
+        vthreads.patch_all()
+        ptrace, trace_me, detach = ctypes.CDLL(None).ptrace, 0, 17
+
+        def make_child():
+            if sys.argv[1] == "preexec_fn":
+                return subprocess.Popen(["true"], preexec_fn=lambda: ptrace(trace_me, 0, 0, 0))
+            if (pid := os.fork()) == 0:
+                ptrace(trace_me, 0, 0, 0)
+                os.execlp("true", "true")
+            return pid
+
+        def work():
+            child = make_child()
+            pid = getattr(child, "pid", child)
+            print(os.WIFSTOPPED(os.waitpid(pid, 0)[1]), ptrace(detach, pid, 0, 0))
+            os.kill(pid, signal.SIGKILL)
+
+        vthreads.run(work)
+
+    assert program(trace, how).stdout == "True 0\n"

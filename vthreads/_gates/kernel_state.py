@@ -50,7 +50,8 @@ _GATED = [
     (_signal, "pause sigwait sigwaitinfo sigtimedwait", _LOAN_THREAD),
     (_signal, "sigpending raise_signal", _LOAN_SETTINGS),
     (posix, "getpriority sched_getaffinity sched_getscheduler sched_getparam", _LOAN_SETTINGS),
-    (posix, "fork forkpty posix_spawn posix_spawnp system execv execve", _LOAN_SETTINGS),
+    (posix, "fork forkpty", _LOAN_THREAD),  # The child may tie itself to its parent thread.
+    (posix, "posix_spawn posix_spawnp system execv execve", _LOAN_SETTINGS),
     (_posixsubprocess, "fork_exec", _LOAN_SETTINGS),
 ]
 _FIRST_MADE_UP_ID = 1 << 22  # Linux gives no thread an id as large as this.
@@ -146,6 +147,18 @@ def _reading_clock(*question: object) -> Callable[[Call], Call]:
         return call
 
     return make
+
+
+def _spawning(original: Call) -> Call:
+    """A `preexec_fn` can tie the child to its parent thread, as `ptrace` and `prctl` do."""
+
+    def fork_exec(*args: object) -> object:
+        has_preexec_fn = any(map(callable, args[-2:]))
+        if has_preexec_fn and gating.compiled_if_loaded():
+            _bind()
+        return original(*args)
+
+    return fork_exec
 
 
 def _finding_clock(original: Call) -> Call:
@@ -269,6 +282,7 @@ def install() -> None:
     lifecycle.first_thread.add(lifecycle.Stage.INTERPRETER, _take_as_usual)
     lifecycle.reset_in_child.add(lifecycle.Stage.INTERPRETER, own_threads.after_fork)
     wrap(_thread, "get_native_id", lambda original: _own_native_id)
+    wrap(_posixsubprocess, "fork_exec", _spawning)
     wrap(_signal, "pthread_sigmask", _changing)
     for name in ("nice", "setns", "unshare"):
         wrap(os, name, _changing)
