@@ -13,7 +13,7 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-FOLDERS = {"fast": Path("vthreads/_native/fast"), "gates": Path("vthreads/_gates/native")}
+FOLDERS = {"fast": Path("vthreads/_speedups/native"), "gates": Path("vthreads/_gates/native")}
 STRICT = os.environ.get("VTHREADS_STRICT_BUILD") == "1"
 # An extension's suffix names the processor and the system, also in a build for another machine.
 TARGET = os.environ.get("SETUPTOOLS_EXT_SUFFIX") or sysconfig.get_config_var("EXT_SUFFIX")

@@ -16,13 +16,16 @@ LAYERS = [
     ["_core"],
     ["_sync"],
     ["_io"],
-    ["_gates", "_libraries"],
+    ["_gates"],
+    ["_adapters"],
     ["_threads"],
     ["_concurrent", "_serialization"],
+    ["_speedups"],
     ["_patch", "_diagnostics"],
     ["_simulation", "_servers", "_cli"],
     ["__init__", "__main__", "celery", "gunicorn", "opentelemetry", "testing"],
 ]
+FAST_SCHEDULER = "vthreads._speedups.scheduler"  # It shows the core's insides to the C fast paths.
 LAYER_OF = {package: number for number, packages in enumerate(LAYERS) for package in packages}
 
 SOURCES = {
@@ -71,10 +74,14 @@ def test_there_are_no_import_circles():
 
 
 def test_the_core_is_entered_only_through_its_facade():
-    assert not offences(lambda module, name: not name.startswith("vthreads._core."))
+    assert not offences(
+        lambda module, name: module == FAST_SCHEDULER or not name.startswith("vthreads._core.")
+    )
 
 
-@pytest.mark.parametrize("module", [name for name in SOURCES if package_of(name) != "_core"])
+@pytest.mark.parametrize(
+    "module", [name for name in SOURCES if package_of(name) != "_core" and name != FAST_SCHEDULER]
+)
 def test_a_module_outside_the_core_uses_only_exported_names_and_no_greenlet(module):
     assert "greenlet" not in IMPORTS[module]
     for node in ast.walk(TREES[module]):

@@ -12,7 +12,7 @@ import zlib
 import pytest
 
 from tests.support import PATIENCE, program, results, until_parked
-from vthreads._patch import known_calls
+from vthreads._adapters import known_calls
 
 NOISE = random.Random(0).randbytes(300_000)
 CODECS = {

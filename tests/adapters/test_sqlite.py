@@ -11,8 +11,8 @@ import weakref
 import pytest
 
 from tests.support import PATIENCE, program, results, until, until_parked
+from vthreads._adapters import sqlite_state
 from vthreads._core import current_host
-from vthreads._libraries import sqlite_state
 
 COUNT = """WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < ?)
     SELECT max(i) FROM n"""

@@ -17,9 +17,9 @@ from pathlib import Path
 import pytest
 
 from tests.support import PATIENCE, program
-from vthreads._libraries.hashes import LARGE
-from vthreads._os import elf, verdicts
-from vthreads._patch import known_calls
+from vthreads._adapters import known_calls
+from vthreads._adapters.hashes import LARGE
+from vthreads._os.binaries import classification, elf
 
 WAITING = {"PyEval_SaveThread", "_Py_read", "_Py_write", "_PyParkingLot_Park"}
 PATCHED_ELSEWHERE = {"_ctypes", "_posixsubprocess", "_queue", "_ssl", "readline", "select"}
@@ -51,7 +51,7 @@ def test_every_module_that_releases_the_gil_is_accounted_for():
         for path in files.glob("*.so")
         if not WAITING.isdisjoint(elf.read(str(path)).imports)
     }
-    gated = {name for name in found if verdicts.of_standard_module(name).needs_gate}
+    gated = {name for name in found if classification.of_standard_module(name).needs_gate}
     rest = found - gated - known_calls.CALLS.keys() - PATCHED_ELSEWHERE - ONLY_BRIEFLY
     assert found and not {name for name in rest if "test" not in name and "xx" not in name}
 

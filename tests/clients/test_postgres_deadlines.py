@@ -10,7 +10,7 @@ import pytest
 
 import vthreads
 from tests.support import PATIENCE, quiet, results, until
-from vthreads._libraries import statements
+from vthreads._adapters import statements
 
 SLEEP = "select pg_sleep(60)"
 RUNNING = f"select count(*) from pg_stat_activity where state = 'active' and query = '{SLEEP}'"

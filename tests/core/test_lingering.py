@@ -5,7 +5,7 @@ import pytest
 import vthreads
 from tests.support import PATIENCE, program
 from vthreads._core import lingering
-from vthreads._patch import fast_paths
+from vthreads._speedups import fast_paths
 
 
 def test_spins_in_vain_become_rare_and_one_answer_brings_them_back():

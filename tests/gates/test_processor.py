@@ -11,7 +11,7 @@ from tests.gates.test_hand_off import until_handed_off
 from tests.libraries.conftest import extension, library  # noqa: F401
 from tests.support import PATIENCE, results
 from vthreads._gates import comparisons
-from vthreads._os import loaded
+from vthreads._os.binaries import loaded
 
 WITH_CALLS, WITH_DESCRIPTORS = (
     ("gnu", "gnu2") if platform.machine() == "x86_64" else ("trad", "desc")

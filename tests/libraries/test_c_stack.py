@@ -10,7 +10,7 @@ import pytest
 
 import vthreads
 from tests.support import PATIENCE, program
-from vthreads._os.c_stack import is_safe_to_switch
+from vthreads._os.binaries.c_stack import is_safe_to_switch
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs ELF and an unwinder")
 
@@ -68,7 +68,7 @@ def test_the_walk_stops_before_the_stale_stack_of_another_greenlet():
 
         import greenlet
 
-        from vthreads._os.c_stack import is_safe_to_switch
+        from vthreads._os.binaries.c_stack import is_safe_to_switch
 
         def deep(levels, function):
             return functools.partial(deep, levels - 1, function)() if levels else function()
@@ -88,7 +88,7 @@ def test_the_walk_stops_before_the_stale_stack_of_another_greenlet():
 
 def test_the_answer_near_the_recursion_limit_is_quiet():
     def main():
-        from vthreads._os.c_stack import is_safe_to_switch
+        from vthreads._os.binaries.c_stack import is_safe_to_switch
 
         def descend():
             try:
@@ -111,7 +111,7 @@ def test_a_platform_that_shows_less_is_still_safe(package, missing):
     def main():
         import sys
 
-        from vthreads._os import c_stack, loaded
+        from vthreads._os.binaries import c_stack, loaded
 
         if sys.argv[1] == "unwinder":
             c_stack._walk = None

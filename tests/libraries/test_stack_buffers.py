@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import PATIENCE, results
 from vthreads._io.files import pace
-from vthreads._os import verdicts
+from vthreads._os.binaries import classification
 
 # `call(f)` lends `f` 64 bytes of "s", and returns them as `f` has left them.
 LENDS = """
@@ -72,7 +72,7 @@ def test_a_receive_that_waits_in_the_kernel_fills_the_lent_buffer(lend, alone):
 
 def test_another_thread_reads_a_lent_view_while_its_lender_waits(gates, extension, alone):
     lender = extension("lender", declarations=BY_VIEW, before=LENDS)
-    assert verdicts.of_extension(lender.__file__).needs_gate
+    assert classification.of_extension(lender.__file__).needs_gate
     copies = queue.Queue()
 
     def hand_over(view):

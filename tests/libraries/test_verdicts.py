@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from vthreads._os import elf, loaded, verdicts
-from vthreads._os.pointer_search import places_of
-from vthreads._os.verdicts import Kind
+from vthreads._os.binaries import classification, elf, loaded
+from vthreads._os.binaries.classification import Kind
+from vthreads._os.binaries.pointer_search import places_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs ELF and /proc")
 
@@ -19,7 +19,7 @@ THREAD_LOCAL = "__thread int calls; int count(void) { return ++calls; }"
 
 
 def verdict(module):
-    return verdicts.of_extension(module.__file__)
+    return classification.of_extension(module.__file__)
 
 
 def test_the_symbols_of_an_extension_decide(extension):
@@ -85,7 +85,7 @@ def test_the_one_numpy_that_keeps_state_is_not_listed(
     (tmp_path / "numpy/_core").mkdir(parents=True)
     path = library("numpy/_core/_multiarray_umath.so", THREAD_LOCAL)
     monkeypatch.setitem(sys.modules, "numpy.version", types.SimpleNamespace(version=version))
-    assert verdicts.of(loaded.Library(path)).kind is kind
+    assert classification.of(loaded.Library(path)).kind is kind
 
 
 def test_a_pointer_is_found_only_whole_and_within_the_span():
@@ -118,7 +118,7 @@ def test_a_library_replaced_on_disk_is_assumed_to_keep_state(library):
     address = ctypes.cast(ctypes.CDLL(path).count, ctypes.c_void_p).value
     os.replace(library("libnew.so", "int nothing;"), path)
     loaded.refresh()
-    found = verdicts.of(loaded.at(address))
+    found = classification.of(loaded.at(address))
     assert found.kind is Kind.PER_THREAD and "cannot open" in found.reason
 
 
@@ -138,7 +138,7 @@ def test_a_damaged_file_gives_a_clear_error(library, tmp_path):
 
 def test_the_interpreter_and_its_modules_are_recognised():
     address = ctypes.cast(ctypes.pythonapi.Py_IncRef, ctypes.c_void_p).value
-    assert verdicts.of(loaded.at(address)).kind is Kind.INTERPRETER
+    assert classification.of(loaded.at(address)).kind is Kind.INTERPRETER
     assert not hasattr(_queue, "__file__") or verdict(_queue).kind is Kind.INTERPRETER
 
 

@@ -15,7 +15,7 @@ import time
 import vthreads
 from vthreads._core import wait_fd
 from vthreads._os.poller import WRITE
-from vthreads._patch import fast_paths
+from vthreads._speedups import fast_paths
 from vthreads._sync import lock
 
 STEPS = 60

@@ -19,7 +19,7 @@ import pytest
 import vthreads
 from tests.support import PATIENCE, ROOT, environment, program, quiet, results, until_parked
 from vthreads._core import Pinned
-from vthreads._patch import fast_paths
+from vthreads._speedups import fast_paths
 
 with_the_extension = pytest.mark.skipif(not fast_paths.is_on(), reason="the fast paths are off")
 
@@ -41,7 +41,7 @@ def test_random_calls_have_the_same_outcomes_in_both_modes(seeds):
 def test_configure_turns_them_off():
     def pure():
         import vthreads
-        from vthreads._patch import fast_paths
+        from vthreads._speedups import fast_paths
 
         vthreads.configure(native=False)
         vthreads.run(vthreads.patch_all)

@@ -194,7 +194,7 @@ def test_cloudpickle_is_needed_only_by_the_first_call():
         sys.modules["cloudpickle"] = None
         import vthreads
 
-        assert "vthreads._cpython.continuation" not in sys.modules
+        assert "vthreads._cpython.frames.continuation" not in sys.modules
         try:
             vthreads.run(vthreads.park_and_serialize, print)
         except vthreads.SerializationError as error:

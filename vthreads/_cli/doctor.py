@@ -18,8 +18,9 @@ from vthreads._cli.failure import Failure
 from vthreads._core import bound_carrier
 from vthreads._diagnostics.text import counted, printable
 from vthreads._gates import audit, gating, unprotected
-from vthreads._os import c_stack, loaded, nowait, poller, verdicts
-from vthreads._os.verdicts import Kind
+from vthreads._os import nowait, poller
+from vthreads._os.binaries import c_stack, classification, loaded
+from vthreads._os.binaries.classification import Kind
 from vthreads._patch import patch_all
 
 _COMPILED_PARTS = ("gates", "fast")
@@ -153,7 +154,7 @@ def _say_extensions() -> None:
     groups: dict[str, list[str]] = {}
     paths = {path: name for name, path in sorted(loaded.extension_modules().items(), reverse=True)}
     for path, name in reversed(paths.items()):
-        kind, reason = verdicts.of_extension(path)
+        kind, reason = classification.of_extension(path)
         if kind in _GATED or kind in _UNGATED:
             is_gated = loaded.named(path) in gating.gated
             treatment = _UNGATED.get(kind) or (_GATED if is_gated else _WITHOUT_GATES)[kind]

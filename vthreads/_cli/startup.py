@@ -4,10 +4,10 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from vthreads._adapters.late_imports import when_imported
 from vthreads._config import PACKAGE
 from vthreads._cpython.patching import wrap
 from vthreads._patch import patch_all
-from vthreads._patch.imports import when_imported
 from vthreads._threads.scheduler import configure
 
 _HOME = os.path.dirname(PACKAGE.rstrip(os.sep))

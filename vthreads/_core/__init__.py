@@ -10,7 +10,7 @@ Locks, sockets and the toolkit are built on them as a user could build them:
             waiter.wait(deadline)
 """
 
-from vthreads._core import binding, fast_paths, forking, lifecycle, notices, shadows  # noqa: F401
+from vthreads._core import binding, forking, lifecycle, notices, shadows  # noqa: F401
 from vthreads._core.cancellation import (
     Alarm,
     NoPreemption,
@@ -116,7 +116,6 @@ __all__ = [
     # The process.
     "binding",
     "collector",
-    "fast_paths",
     "hold_parked_references",
     "lifecycle",
     "notices",

@@ -8,7 +8,7 @@ from vthreads._core import shadows
 from vthreads._core.current import hosts
 from vthreads._core.runtime import runtime
 from vthreads._core.task import Task
-from vthreads._cpython import frames, interpreter
+from vthreads._cpython import deferred_references, interpreter
 
 
 def _waiting_for_a_carrier() -> Generator[None, None, None]:
@@ -40,9 +40,11 @@ def innermost_frames(running: dict[int, FrameType]) -> dict[int, FrameType]:
 def hold_parked_references() -> None:
     """As a collection begins: keep alive what parked frames use without counting it."""
     held: dict[int, object] = {}
-    frames.holds.append(held)
+    deferred_references.holds.append(held)
     started = [task for task in runtime.tasks() if task.carrier]
     with interpreter.world_stopped():
         # A running thread may park before the collection starts.
         running = (each.tripwire.frame() for each in runtime.carriers() if each.tripwire)
-        held.update(frames.uncounted(itertools.chain(map(parked_frame, started), running)))
+        held.update(
+            deferred_references.uncounted(itertools.chain(map(parked_frame, started), running))
+        )

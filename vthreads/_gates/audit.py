@@ -10,7 +10,7 @@ from typing import NamedTuple
 from vthreads._cpython import pointers
 from vthreads._cpython.pointers import Pointer
 from vthreads._gates import gating
-from vthreads._os.loaded import Library
+from vthreads._os.binaries.loaded import Library
 
 UNEXPLAINED = "no reason is known, so this is a fault in vthreads"
 _MEMORY = "any thread may do this for the collector, and libraries compare these slots"

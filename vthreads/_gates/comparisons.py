@@ -12,8 +12,8 @@ import ctypes
 import platform
 
 from vthreads._gates import machine_code
-from vthreads._os import elf
-from vthreads._os.loaded import Library
+from vthreads._os.binaries import elf
+from vthreads._os.binaries.loaded import Library
 
 _LARGEST_SEARCH = 1 << 20
 _OWN_BODY = 512  # A comparison so few bytes after a function's entry is taken for its own.

@@ -11,9 +11,8 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 
 from vthreads._cpython import patching, pointers
-from vthreads._gates import gating, stand_ins
-from vthreads._libraries import pinning_calls
-from vthreads._os import loaded
+from vthreads._gates import gating, pinning_calls, stand_ins
+from vthreads._os.binaries import loaded
 
 _FUNCTION: type = _ctypes.CFuncPtr
 _PACKAGE = __name__.partition(".")[0]

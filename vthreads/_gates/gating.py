@@ -21,9 +21,10 @@ from vthreads import _config, _native
 from vthreads._core import Pinned, atomic, current_task, lifecycle, shadows
 from vthreads._cpython import patching, pointers
 from vthreads._gates import comparisons, stand_ins, unprotected
-from vthreads._os import elf, loaded, unpatched, verdicts
-from vthreads._os.loaded import Library
-from vthreads._os.verdicts import Kind
+from vthreads._os import unpatched
+from vthreads._os.binaries import classification, elf, loaded
+from vthreads._os.binaries.classification import Kind
+from vthreads._os.binaries.loaded import Library
 
 _LOANS = {Kind.PER_CALL: 1, Kind.PER_THREAD: 2}  # These are the values of `Loan` in gates.h.
 _PROCESSORS = ("x86_64", "aarch64")
@@ -122,21 +123,24 @@ def parts_of(extension: Library) -> list[Library]:
     for library in found:
         with contextlib.suppress(elf.ElfError):
             for name in library.read().needed:
-                other = None if verdicts.is_runtime(name) else loaded.linked(name)
+                other = None if classification.is_runtime(name) else loaded.linked(name)
                 if other is not None and other not in found:
                     found.append(other)
-                    if other.read().calls_cpython and verdicts.of(other).kind not in _OTHER_KINDS:
+                    if (
+                        other.read().calls_cpython
+                        and classification.of(other).kind not in _OTHER_KINDS
+                    ):
                         parts.append(other)
     return parts
 
 
 def _enrol(name: str, path: str) -> ModuleType | None:
     """If an imported extension needs gates and can have them, let its pointers be gated."""
-    verdict = verdicts.of_extension(path)
+    verdict = classification.of_extension(path)
     compiled = compiled_for(name, verdict.kind) if verdict.needs_gate else None
     for library in parts_of(loaded.named(path)) if compiled else ():
         if compiled and library not in gated:
-            gated[library] = kind = max(verdict.kind, verdicts.of(library).kind)
+            gated[library] = kind = max(verdict.kind, classification.of(library).kind)
             stand_ins.install_in_interpreter(compiled)
             stand_ins.install(compiled, library)
             if kind is Kind.PER_THREAD:
@@ -164,7 +168,9 @@ def _is_standard(path: str) -> bool:
     Asking this first spares a program that imports only such modules the reading of any library.
     """
     folder, name = os.path.split(path)
-    return folder.endswith("/lib-dynload") and not verdicts.of_standard_module(name).needs_gate
+    return (
+        folder.endswith("/lib-dynload") and not classification.of_standard_module(name).needs_gate
+    )
 
 
 def gate_built_in(module: ModuleType) -> None:
@@ -193,7 +199,7 @@ def _open(path: str, lender: ModuleType | None = None) -> Kind | None:
     thread is bound to that if the library turns out to keep state."""
     if not _dlopen(os.fsencode(os.path.abspath(path)), sys.getdlopenflags()):
         return None  # The import is about to fail, and will say why.
-    kind = verdicts.forecast(path)
+    kind = classification.forecast(path)
     if lender and kind is Kind.PER_THREAD:
         lender.visit(_LOANS[kind])
     return kind
@@ -243,7 +249,7 @@ def _initialise(
 ) -> object:
     """Run a step of an import on the thread's shadow, where its thread-locals will be."""
     with _recording(compiled, _made_on_creation.setdefault(path, [])):
-        keeps_state = verdicts.forecast(path) is Kind.PER_THREAD
+        keeps_state = classification.forecast(path) is Kind.PER_THREAD
         return compiled.call(step, args) if keeps_state else step(*args)
 
 

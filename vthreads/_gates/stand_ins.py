@@ -8,9 +8,9 @@ import ctypes
 import functools
 from types import ModuleType
 
-from vthreads._os import elf, loaded
-from vthreads._os.loaded import Library
-from vthreads._os.pointer_search import places_of
+from vthreads._os.binaries import elf, loaded
+from vthreads._os.binaries.loaded import Library
+from vthreads._os.binaries.pointer_search import places_of
 
 _LARGEST_SEARCH = 64 << 20  # A library's pointers to CPython lie early in its data.
 # These are in the order of the roles in imports.c. The first three rows make an object: their first

@@ -4,25 +4,24 @@ from collections.abc import Iterable
 from typing import Any
 
 from vthreads import _config
+from vthreads._adapters import known_calls, late_imports, pools
 from vthreads._core import allow_while_holding_locks, atomic
 from vthreads._cpython import patching
 from vthreads._gates import foreign_functions, gating, kernel_state
-from vthreads._libraries import pools
 from vthreads._os import unpatched
 from vthreads._patch import files as files_area
 from vthreads._patch import (
     imports,
     introspection,
-    known_calls,
     locks,
     network,
     primitives,
-    queues,
     rivals,
     simple_queue,
     waiting,
 )
 from vthreads._patch import threads as threads_area
+from vthreads._sync import queues
 from vthreads._threads import process
 
 _mutex = unpatched.Mutex()
@@ -96,8 +95,9 @@ def _install(choices: dict[str, Any]) -> None:
     files_area.install(choices["files"])
     known_calls.install(choices["files"])
     for name, adapt in pools.ADAPTERS.items():
-        imports.when_imported(name, adapt)
+        late_imports.when_imported(name, adapt)
     rivals.install()
+    late_imports.install()
     imports.install()
     kernel_state.install()
     gating.install()

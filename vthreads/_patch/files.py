@@ -7,7 +7,7 @@ import sys
 from vthreads._cpython.patching import rebind, replace, wrap
 from vthreads._io.files import buffered, os_calls, raw_files
 from vthreads._io.net import sendfile
-from vthreads._patch import fast_paths
+from vthreads._speedups import fast_paths
 
 _READING = ("read", "read1", "readinto", "readinto1", "peek")
 _LINES = ("readline", "__next__")

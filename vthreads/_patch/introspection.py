@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from types import FrameType
 
+from vthreads._adapters.late_imports import when_imported
 from vthreads._config import PACKAGE
 from vthreads._core import (
     Task,
@@ -22,7 +23,6 @@ from vthreads._cpython.thread_state import mark_on_call
 from vthreads._cpython.threads import stdlib
 from vthreads._gates import kernel_state
 from vthreads._os.unpatched import get_ident
-from vthreads._patch.imports import when_imported
 from vthreads._threads.process import is_runtimes_own
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from vthreads._cpython.patching import rebind, replace
 from vthreads._os import unpatched
-from vthreads._patch import fast_paths
+from vthreads._speedups import fast_paths
 from vthreads._sync import adopted, condition, event
 from vthreads._sync.lock import Lock, RLock
 

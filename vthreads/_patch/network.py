@@ -7,6 +7,8 @@ import termios
 from collections.abc import Callable
 from types import ModuleType
 
+from vthreads._adapters.late_imports import when_imported
+from vthreads._adapters.simple import waits, works
 from vthreads._cpython import twin
 from vthreads._cpython.patching import on_restore, rebind, replace, wrap
 from vthreads._io.net import (
@@ -18,8 +20,6 @@ from vthreads._io.net import (
     tls,
     transfer,
 )
-from vthreads._libraries.simple import waits, works
-from vthreads._patch.imports import when_imported
 
 _Method = Callable[..., object]
 _TRANSFERS = (

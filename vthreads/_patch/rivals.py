@@ -4,8 +4,8 @@ import sys
 from types import FunctionType, ModuleType
 from typing import NoReturn
 
+from vthreads._adapters.late_imports import when_imported
 from vthreads._cpython.patching import rebind
-from vthreads._patch.imports import when_imported
 
 
 def refuse_if_patched() -> None:

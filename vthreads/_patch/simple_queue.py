@@ -3,10 +3,10 @@
 from functools import partial
 from types import ModuleType
 
+from vthreads._adapters.late_imports import when_imported
 from vthreads._core import ParkingLot, atomic, current_host
 from vthreads._cpython import signals
 from vthreads._cpython.patching import replace
-from vthreads._patch.imports import when_imported
 from vthreads._sync.lock import deadline_of
 from vthreads._sync.side_table import SideTable
 

@@ -8,12 +8,12 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+from vthreads._adapters import debugger
 from vthreads._core import Task, current_task, known_hosts, next_ident, runtime, spawn
 from vthreads._cpython import threads
 from vthreads._cpython.patching import original, rebind, replace, wrap
 from vthreads._errors import Interrupted
 from vthreads._gates import kernel_state
-from vthreads._libraries import debugger
 from vthreads._os import unpatched
 from vthreads._threads import launch, light_init, process
 from vthreads._threads.inheritance import first_context

@@ -8,7 +8,7 @@ from vthreads._cpython.patching import replace, wrap
 from vthreads._io import multiplex
 from vthreads._io.process import children
 from vthreads._os import unpatched
-from vthreads._patch import fast_paths
+from vthreads._speedups import fast_paths
 from vthreads._sync import waits
 
 

@@ -16,7 +16,7 @@ from types import CodeType, FunctionType, ModuleType
 
 import cloudpickle
 
-from vthreads._cpython import bytecode
+from vthreads._cpython.frames import bytecode
 from vthreads._serialization.envelope import FunctionName, refusal
 
 _WRAPPED = "__wrapped__", "__func__", "fget", "fset", "fdel"

@@ -17,7 +17,7 @@ from types import (
     WrapperDescriptorType,
 )
 
-from vthreads._cpython import bytecode
+from vthreads._cpython.frames import bytecode
 from vthreads._serialization import functions, threads
 
 Place = tuple[str, str, int]  # of an entry in a traceback: the file, the function and the line

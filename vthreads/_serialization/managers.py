@@ -14,8 +14,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import FrameType
 
-from vthreads._cpython.call_path import NotResumableError, describe
-from vthreads._cpython.continuation import FrameState
+from vthreads._cpython.frames.call_path import NotResumableError, describe
+from vthreads._cpython.frames.continuation import FrameState
 from vthreads._serialization import slots
 
 _PICKLING = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"}

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from types import BuiltinMethodType, MethodType, ModuleType
 from typing import NamedTuple
 
-from vthreads._cpython import bytecode
-from vthreads._cpython.continuation import FrameState
-from vthreads._cpython.frame_slots import EMPTY, RawInt
+from vthreads._cpython.frames import bytecode
+from vthreads._cpython.frames.continuation import FrameState
+from vthreads._cpython.frames.frame_slots import EMPTY, RawInt
 from vthreads._serialization import functions
 
 _BLOCK = "a `with` block in"

@@ -17,10 +17,10 @@ from types import CodeType, FrameType, FunctionType
 from typing import NoReturn
 
 from vthreads._core import atomic
-from vthreads._cpython import continuation
-from vthreads._cpython.call_path import NotResumableError, describe
-from vthreads._cpython.continuation import FrameState
-from vthreads._cpython.frame_slots import EMPTY, RawInt
+from vthreads._cpython.frames import continuation
+from vthreads._cpython.frames.call_path import NotResumableError, describe
+from vthreads._cpython.frames.continuation import FrameState
+from vthreads._cpython.frames.frame_slots import EMPTY, RawInt
 from vthreads._errors import SerializationError
 from vthreads._serialization import envelope, functions, managers, slots, threads
 from vthreads._serialization.envelope import FunctionName, Manifest

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from types import FrameType
 
 from vthreads._core import BlockingCall, current_task
-from vthreads._cpython import call_path, continuation
-from vthreads._cpython.call_path import NotResumableError
+from vthreads._cpython.frames import call_path, continuation
+from vthreads._cpython.frames.call_path import NotResumableError
 from vthreads._cpython.threads import LAZY_FIELDS
 from vthreads._errors import Serialized
 from vthreads._threads.thread import Thread

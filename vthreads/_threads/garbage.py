@@ -4,11 +4,11 @@ import gc
 
 from vthreads._config import FREE_THREADED
 from vthreads._core import collector, hold_parked_references, lifecycle, pacing, runtime
-from vthreads._cpython import frames, patching
+from vthreads._cpython import deferred_references, patching
 
 
 def _prepare(generation: int) -> None:
-    if frames.HIDDEN_WHEN_PARKED:
+    if deferred_references.HIDDEN_WHEN_PARKED:
         hold_parked_references()
     elif generation > 0:
         runtime.hide_from_collector()

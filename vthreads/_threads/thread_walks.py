@@ -8,7 +8,7 @@
 | free their locals, at exit and in a forked child | has its own freed here |
 | find one for `PyThreadState_SetAsyncExc` | is interrupted with that exception |
 | list frames and exceptions | is listed by `_patch/introspection.py` |
-| find what frames use, without the GIL | has that held for it (`_cpython/frames.py`) |
+| find what frames use, without the GIL | has that held for it (`_cpython/deferred_references.py`) |
 | change the recursion limit | needs nothing, since greenlet keeps its depth |
 """
 

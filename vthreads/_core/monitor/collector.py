@@ -27,7 +27,7 @@ from vthreads._core.cancellation import Shield
 from vthreads._core.current import current_host, host_if_known
 from vthreads._core.task import SLEEP, Host, Task
 from vthreads._core.waiter import Waiter
-from vthreads._cpython import frames, gc_heads, gc_state, sections
+from vthreads._cpython import deferred_references, gc_heads, gc_state, sections
 from vthreads._cpython.gc_state import users_callbacks
 from vthreads._cpython.patching import original
 from vthreads._cpython.sections import atomic, atomic_step
@@ -129,7 +129,7 @@ def _finish() -> None:
     elif _task is not None:
         _shield.__exit__()
     _ident = _task = _greenlet = None
-    frames.holds.clear()
+    deferred_references.holds.clear()
 
 
 def _should_retry() -> bool:
@@ -157,8 +157,8 @@ def before_switch(task: Task, top_of_stack: int) -> Callable[[], None] | None:
 
     It raises OSError if the switch cannot be made safe.
     """
-    if frames.HIDDEN_WHEN_PARKED:
-        frames.hold_own()
+    if deferred_references.HIDDEN_WHEN_PARKED:
+        deferred_references.hold_own()
     if FREE_THREADED or _ident not in (None, get_ident()) or _task not in (None, task):
         return None  # Without the GIL, no other thread touches the collector's lists.
     try:

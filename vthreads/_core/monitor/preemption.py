@@ -15,7 +15,7 @@ from vthreads._cpython.async_exceptions import Error
 from vthreads._cpython.patching import original
 from vthreads._cpython.sections import atomic, call_out
 from vthreads._errors import Interrupted, is_forced
-from vthreads._os import c_stack
+from vthreads._os.binaries import c_stack
 from vthreads._os.unpatched import get_ident, monotonic
 
 _import_lock_held = original(_imp.lock_held)

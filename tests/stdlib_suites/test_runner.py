@@ -4,8 +4,8 @@ import importlib.util
 
 import pytest
 
-from tests.cpython.runner import Result, Runner
-from tests.cpython.verdict import judge
+from tests.stdlib_suites.runner import Result, Runner
+from tests.stdlib_suites.verdict import judge
 
 SUITE = """
 import os, signal, threading, unittest, vthreads

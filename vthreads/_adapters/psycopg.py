@@ -4,8 +4,8 @@ import sys
 from collections.abc import Callable, Generator, Sequence
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
+from vthreads._adapters import statements
 from vthreads._errors import Interrupted
-from vthreads._libraries import statements
 from vthreads._sync.waits import raise_if_interrupted
 
 P = ParamSpec("P")

@@ -15,8 +15,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from vthreads._cpython import capsules
-from vthreads._os import elf, loaded, pointer_search
-from vthreads._os.loaded import Library
+from vthreads._os.binaries import elf, loaded, pointer_search
+from vthreads._os.binaries.loaded import Library
 
 
 class Kind(enum.IntEnum):
@@ -46,7 +46,7 @@ _SYSTEM = re.compile(
 )
 _INTERPRETER = re.compile(r"libpython\d|libffi[-.]")
 
-# The calls of standard modules that wait are in `_patch/known_calls.py`, which needs no gates.
+# The calls of standard modules that wait are in `_adapters/known_calls.py`, which needs no gates.
 # These modules also call back from inside a library, which may be linked into them.
 _AROUND_A_LIBRARY = Verdict(Kind.ADAPTED, "is a standard module around another library")
 _STANDARD_MODULES = {
@@ -64,7 +64,6 @@ _KEEPS_NOTHING = Verdict(Kind.PER_CALL, "is known to keep nothing between calls"
 _KNOWN = {
     "/greenlet": Verdict(Kind.INTERPRETER, "is what vthreads switches threads with"),
     "/vthreads/_native": Verdict(Kind.INTERPRETER, "is part of vthreads"),
-    "/vthreads/_native/fast": Verdict(Kind.INTERPRETER, "is part of vthreads"),
     "/psutil": Verdict(Kind.ADAPTED, "is called by vthreads itself"),
     "/psycopg2": _PARKS,
     "/psycopg_binary": _PARKS,

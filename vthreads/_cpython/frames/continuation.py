@@ -12,10 +12,11 @@ from collections.abc import Callable, Sequence
 from types import CellType, CodeType, FrameType, FunctionType
 from typing import NamedTuple
 
-from vthreads._cpython import bytecode, call_path, capi, frame_slots, prologue
-from vthreads._cpython.bytecode import CallSite
-from vthreads._cpython.call_path import CallPaths, NotResumableError, describe
-from vthreads._cpython.frame_slots import EMPTY, RawInt
+from vthreads._cpython import capi
+from vthreads._cpython.frames import bytecode, call_path, frame_slots, prologue
+from vthreads._cpython.frames.bytecode import CallSite
+from vthreads._cpython.frames.call_path import CallPaths, NotResumableError, describe
+from vthreads._cpython.frames.frame_slots import EMPTY, RawInt
 
 _SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _ORIGIN = "_vthreads_origin"

@@ -12,9 +12,9 @@ import inspect
 import sys
 from types import CellType, FrameType, FunctionType, MethodType
 
-from vthreads._cpython import bytecode, frame_slots
-from vthreads._cpython.bytecode import CallSite
-from vthreads._cpython.frame_slots import EMPTY
+from vthreads._cpython.frames import bytecode, frame_slots
+from vthreads._cpython.frames.bytecode import CallSite
+from vthreads._cpython.frames.frame_slots import EMPTY
 
 _FORWARDERS = FunctionType, MethodType, functools.partial, staticmethod
 _LONGEST_CHAIN = 100  # of forwarders

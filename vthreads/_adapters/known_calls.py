@@ -12,15 +12,15 @@ import os
 from collections.abc import Callable
 from types import ModuleType
 
+from vthreads._adapters import hashes, postgres, psycopg, simple, sqlite, sqlite_callbacks
+from vthreads._adapters.late_imports import when_imported
+from vthreads._adapters.simple import method_works_from, waits, works, works_from
 from vthreads._core import Shield
 from vthreads._cpython.patching import rebind, wrap
 from vthreads._gates import gating
 from vthreads._io.calls import Call, Policy
 from vthreads._io.files import locks, pace
 from vthreads._io.process import semaphores
-from vthreads._libraries import hashes, postgres, psycopg, simple, sqlite, sqlite_callbacks
-from vthreads._libraries.simple import method_works_from, waits, works, works_from
-from vthreads._patch.imports import when_imported
 
 # The owner (the module itself, a class in it, or a function that finds one), names, and policy.
 Row = tuple[str | Callable[[ModuleType], type], str, Callable[..., object]]

@@ -6,7 +6,7 @@ import itertools
 import struct
 from collections.abc import Iterable, Iterator
 
-from vthreads._os.loaded import Library
+from vthreads._os.binaries.loaded import Library
 
 _WORD = struct.calcsize("P")
 _HALF = ctypes.sizeof(ctypes.c_wchar)

@@ -7,11 +7,7 @@ from collections.abc import Iterable, Iterator
 from types import GetSetDescriptorType, ModuleType
 from typing import Any
 
-from vthreads._config import FREE_THREADED
-from vthreads._core import Shield, current_task
-from vthreads._io.calls import Call
-from vthreads._io.files.pace import Pace
-from vthreads._libraries.sqlite_state import (
+from vthreads._adapters.sqlite_state import (
     MOST_REMEMBERED,
     UNKNOWN,
     ConnectionState,
@@ -22,6 +18,10 @@ from vthreads._libraries.sqlite_state import (
     statements,
     states,
 )
+from vthreads._config import FREE_THREADED
+from vthreads._core import Shield, current_task
+from vthreads._io.calls import Call
+from vthreads._io.files.pace import Pace
 
 
 def start(module: ModuleType) -> None:

@@ -1,4 +1,4 @@
-"""The scheduler's side of the C fast paths, whose mechanism is in `_native/fast/`."""
+"""The scheduler's side of the C fast paths, whose mechanism is in `native/`."""
 
 from functools import partial
 from types import ModuleType

@@ -15,13 +15,13 @@ from typing import TypeVar, cast
 
 from vthreads import _native
 from vthreads._concurrent import channel
-from vthreads._core import fast_paths, lifecycle
+from vthreads._core import lifecycle
 from vthreads._cpython.fronts import copy_of, put_in_front
 from vthreads._cpython.threads import INHERITS_CONTEXT
 from vthreads._io.files import buffered
 from vthreads._io.net import socket_modes, transfer
-from vthreads._patch import queues
-from vthreads._sync import condition, waits
+from vthreads._speedups import scheduler
+from vthreads._sync import condition, queues, waits
 from vthreads._sync.lock import BaseLock, Lock, ReentrantLock, RLock
 from vthreads._threads import inheritance, launch, spawning
 from vthreads._threads.thread import Thread
@@ -93,7 +93,7 @@ def install() -> None:
         compiled = _native.load("fast")
     except _native.UnavailableError:
         return
-    fast_paths.start(compiled, _OBJECTS)
+    scheduler.start(compiled, _OBJECTS)
     _compiled = compiled
     for kind in (Lock, RLock):
         kind.__exit__ = instead_of(copy_of(kind.release), "release")

@@ -14,9 +14,9 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 
-from vthreads._cpython import bytecode
-from vthreads._cpython.bytecode import CallSite, Handler
-from vthreads._cpython.frame_slots import EMPTY
+from vthreads._cpython.frames import bytecode
+from vthreads._cpython.frames.bytecode import CallSite, Handler
+from vthreads._cpython.frames.frame_slots import EMPTY
 
 _CACHES = opcode._inline_cache_entries  # type: ignore[attr-defined]
 _LONG_FORM, _NO_POSITION = 0x80 | 14 << 3, 0x80 | 15 << 3  # kinds of entry in a line table

@@ -12,10 +12,10 @@ import resource
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.cpython.expected import expected_failures
-from tests.cpython.isolation import leave_the_network
-from tests.cpython.runner import Runner
-from tests.cpython.verdict import judge
+from tests.stdlib_suites.expected import expected_failures
+from tests.stdlib_suites.isolation import leave_the_network
+from tests.stdlib_suites.runner import Runner
+from tests.stdlib_suites.verdict import judge
 
 SUITES = (  # the slowest first
     *("test_subprocess", "test_socket", "test_io", "test_threading", "test_ssl", "test_selectors"),
@@ -26,7 +26,7 @@ TARGET = 0.99
 
 
 def parse_arguments():
-    parser = argparse.ArgumentParser("python -m tests.cpython", description=__doc__)
+    parser = argparse.ArgumentParser("python -m tests.stdlib_suites", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help="such as test_ssl; default: all")
     parser.add_argument("-k", default="", metavar="TEXT", help="only tests with this in their id")
     parser.add_argument("-j", "--jobs", type=int, default=6, help="processes side by side")

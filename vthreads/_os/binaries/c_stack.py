@@ -14,8 +14,8 @@ import enum
 import sys
 from collections.abc import Callable
 
-from vthreads._os import elf, loaded, verdicts
-from vthreads._os.verdicts import Kind
+from vthreads._os.binaries import classification, elf, loaded
+from vthreads._os.binaries.classification import Kind
 
 _CONTINUE, _STOP = 0, 4  # the unwinder's `_URC_NO_REASON` and `_URC_NORMAL_STOP`
 _START_FRAMES = 4  # an OS thread begins with at most so many frames of libc and the executable
@@ -86,7 +86,7 @@ def _classify(library: loaded.Library | None) -> _Frame:
         return _Frame.UNKNOWN
     if library.name.startswith("_greenlet."):
         return _Frame.BASE
-    kind = verdicts.of(library).kind
+    kind = classification.of(library).kind
     if kind is Kind.SYSTEM:
         return _Frame.SYSTEM
     if kind is Kind.INTERPRETER or (kind is Kind.STATELESS and _holds_the_gil(library)):
@@ -109,7 +109,7 @@ def _only_harmless_extensions() -> bool:
         count = len(sys.modules)
         loaded.refresh()  # so that `named` need not wait for the linker
         paths = loaded.extension_modules().values()
-        harmless = not any(verdicts.of(loaded.named(path)).needs_gate for path in paths)
+        harmless = not any(classification.of(loaded.named(path)).needs_gate for path in paths)
         _last_census = count, harmless
     return harmless
 

@@ -23,6 +23,8 @@ from functools import partial
 from types import GetSetDescriptorType, ModuleType
 from typing import Protocol, TypeVar, cast
 
+from vthreads._adapters import statements
+from vthreads._adapters.libpq import Handle, Libpq
 from vthreads._core import (
     atomic,
     blocking_unbounded,
@@ -37,8 +39,6 @@ from vthreads._core import (
 from vthreads._cpython.patching import original
 from vthreads._errors import Interrupted
 from vthreads._io.calls import Call
-from vthreads._libraries import statements
-from vthreads._libraries.libpq import Handle, Libpq
 from vthreads._os import unpatched
 from vthreads._os.poller import READ, WRITE
 from vthreads._os.unpatched import monotonic

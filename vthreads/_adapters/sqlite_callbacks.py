@@ -7,10 +7,10 @@ does in the progress handler. The call is noted, and that statement is compensat
 
 import functools
 
+from vthreads._adapters.sqlite import takes_turn
+from vthreads._adapters.sqlite_state import ConnectionState, note_callback, state_of
 from vthreads._core import yield_if_overrun
 from vthreads._io.calls import Call, Policy
-from vthreads._libraries.sqlite import takes_turn
-from vthreads._libraries.sqlite_state import ConnectionState, note_callback, state_of
 
 
 def _noted(callback: Call, state: ConnectionState) -> Call:

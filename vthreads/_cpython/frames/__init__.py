@@ -1,0 +1,1 @@
+"""Capturing a thread's frames and running them again. Only serialization uses this package."""
