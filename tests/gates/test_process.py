@@ -114,16 +114,27 @@ libc.pthread_mutexattr_settype(attributes, 1)  # It is recursive, and so knows i
 libc.pthread_mutexattr_setpshared(attributes, 1)
 libc.pthread_mutex_init(mutex, attributes)
 
+def sleep():
+    time.sleep(20)
+
+def compute():
+    began = time.monotonic()
+    while time.monotonic() < began + 20:
+        pass
+    os._exit(2)
+
 def check_child():
     assert libc.pthread_mutex_trylock(mutex) != 0
     assert probe.kernel_id() == threading.get_native_id() == os.getpid()
     assert threading.get_ident() in sys._current_frames()
     signal.signal(signal.SIGALRM, signal.default_int_handler)
-    try:
-        signal.setitimer(signal.ITIMER_REAL, 0.01)
-        probe.call(lambda: time.sleep(60))
-    except KeyboardInterrupt:
-        pass
+    for callback in sleep, compute:
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.01)
+            probe.call(callback)
+        except KeyboardInterrupt:
+            continue
+        os._exit(1)
     collections = sum(each["collected"] for each in gc.get_stats())
     for _ in range(50_000):
         cycle = []

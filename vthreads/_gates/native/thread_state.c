@@ -237,12 +237,13 @@ void state_resume_as_main(PyThreadState *state) {
     PyThread_tss_set(&_PyRuntime.autoTSSkey, state);
 #endif
     _PyRuntime.main_thread = state->thread_id;
+#if PY_MINOR_VERSION >= 13
+    _PyRuntime.main_tstate = state; /* CPython tells only this state of a signal or pending call */
+    _Py_set_eval_breaker_bit(state, _PY_SIGNALS_PENDING_BIT | _PY_CALLS_TO_DO_BIT);
+#endif
 }
 
 void state_become_main(PyThreadState *state) {
     state->next = interpreter->threads.head;
     state->next->prev = interpreter->threads.head = state;
-#if PY_MINOR_VERSION >= 13
-    _PyRuntime.main_tstate = state;
-#endif
 }
