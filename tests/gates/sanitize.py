@@ -14,6 +14,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 FLAGS = "-g -fsanitize=address,undefined -fno-sanitize-recover=all --param asan-stack=0"
+# `raw_memory.py` has the kernel read addresses that may be anything, by writing to a pipe. The
+# sanitizer's own `write` crashes if such an address lies in its tables, so this one goes before it.
+PLAIN_WRITE = """
+#include <sys/syscall.h>
+#include <unistd.h>
+ssize_t write(int fd, const void *data, size_t size) { return syscall(SYS_write, fd, data, size); }
+"""
 
 
 def main(arguments):
@@ -31,14 +38,14 @@ def main(arguments):
         build = {"CC": "gcc", "CFLAGS": FLAGS, "LDFLAGS": FLAGS, "VTHREADS_STRICT_BUILD": "1"}
         command = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
         subprocess.run(command, cwd=copy, env=os.environ | build, check=True)
-        # `raw_memory.py` has the kernel read addresses that may be anything, by writing to a pipe.
-        (copy / "suppressions").write_text("interceptor_name:write\n")
+        command = ["gcc", "-shared", "-fPIC", "-o", "plain_write.so", "-x", "c", "-"]
+        subprocess.run(command, cwd=copy, input=PLAIN_WRITE, text=True, check=True)
         run = {
             "CI": "true",  # Gates that are off must fail the tests, and not skip them.
-            "LD_PRELOAD": runtime,
+            "LD_PRELOAD": f"{copy / 'plain_write.so'}:{runtime}",
             "PYTHONPATH": name,
             # CPython does not free everything at exit.
-            "ASAN_OPTIONS": f"detect_leaks=0:suppressions={copy / 'suppressions'}",
+            "ASAN_OPTIONS": "detect_leaks=0:verify_asan_link_order=0",
         }
         command = [sys.executable, "-m", "pytest", "--capture=sys", "tests/gates", *arguments]
         return subprocess.run(command, cwd=copy, env=os.environ | run).returncode
