@@ -101,7 +101,7 @@ def echo_with_timeouts(run: Run) -> Figures:
     return _echo(run, 30)
 
 
-class _Hello(BaseHTTPRequestHandler):
+class Hello(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     wbufsize = -1  # one packet for each response
 
@@ -125,7 +125,7 @@ class _Server(ThreadingHTTPServer):
 
 
 def _under_wrk(run: Run, *options: str) -> Figures:
-    server = _Server(("127.0.0.1", 0), _Hello)
+    server = _Server(("127.0.0.1", 0), Hello)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     connections, seconds = run.size((1000, 3), (10, 1))
     command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "30s", "--latency"]
