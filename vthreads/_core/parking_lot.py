@@ -57,7 +57,7 @@ class ParkingLot(deque[Waiter]):
         woken = False
         try:
             if is_over():
-                if not waiter.cancel():
+                if not waiter.claim():
                     self.wake_one()  # That wake-up may have been meant for one who needs it.
                 return True
             woken = waiter.wait(deadline) is not None
@@ -101,5 +101,5 @@ def join(task: Task, deadline: float | None = None, on: object = None) -> None:
             woken = waiter.wait(deadline)
     finally:
         if not woken:
-            waiter.cancel()
+            waiter.claim()
             discard_waiter(task.joiners, waiter)

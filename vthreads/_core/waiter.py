@@ -39,7 +39,7 @@ class Waiter:
         if host.state is GONE:  # A fork has left its thread behind.
             return False
         self.value = value
-        host.ready.append(task)  # This is `host.notify`, inlined to save a tenth of a hand-over.
+        host.ready.append(task)  # Inlining `claim` and `resume` saves a tenth of a hand-over.
         if host.sleeping:
             host.wake()
         return True
@@ -50,13 +50,27 @@ class Waiter:
         if not self.wake():
             raise RuntimeError("this wait has ended")
 
-    def cancel(self) -> bool:
-        """For the owner: withdraw. Return False if a waker came first."""
+    @property
+    def is_pending(self) -> bool:
+        """Whether nothing has ended the wait yet."""
+        return bool(self.ticket)
+
+    def claim(self) -> Task | None:
+        """Take the ticket, and return the waiting task; or None if the wait has ended already.
+
+        The owner claims in order to withdraw. Any other thread that claims must then `resume`.
+        """
         try:
-            self.ticket.pop()
+            return self.ticket.pop()
         except IndexError:
-            return False
-        return True
+            return None
+
+    cancel = claim
+
+    def resume(self, task: Task, value: object) -> None:
+        """The second half of `wake`, for a waker that has claimed `task`."""
+        self.value = value
+        self.host.notify(task)
 
     def wait(self, deadline: float | None = None) -> object:
         """Return the waker's value, or None at `deadline`; or raise, as for an interrupt.
@@ -77,13 +91,13 @@ class Waiter:
                 if limit is not None and monotonic() >= limit:
                     if limit != deadline and self.ticket:
                         continue  # An alarm has just come due.
-                    if self.cancel():
+                    if self.claim():
                         return None
                     limit = None  # The winner is about to notify.
                 try:
                     host.block(self, limit)
                 except BaseException as error:
-                    if self.cancel():
+                    if self.claim():
                         raise
                     late += (error,)  # What the winner is handing over must not be lost.
             for postponed in late:
@@ -98,7 +112,7 @@ class Waiter:
                 outer.host.notify(task)  # This wait may have used up that one's notification.
 
     def _give_up_for(self, alarm: CancelScope | None) -> bool:
-        return self.cancel()
+        return self.claim() is not None
 
     def __lt__(self, other: object) -> bool:
         """This breaks ties in the timer heap."""
@@ -122,7 +136,7 @@ class FileWaiter(Waiter):
 
     def end_own_wait(self) -> None:
         """As `wake`, for a platform thread that has seen the event itself and needs no notice."""
-        if self.cancel():
+        if self.claim():
             self.value = True
 
 

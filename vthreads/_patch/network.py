@@ -9,7 +9,7 @@ from types import ModuleType
 
 from vthreads._adapters.late_imports import when_imported
 from vthreads._adapters.simple import waits, works
-from vthreads._cpython import twin
+from vthreads._cpython import socket_alias
 from vthreads._cpython.patching import on_restore, rebind, replace, wrap
 from vthreads._io.net import (
     connections,
@@ -84,7 +84,7 @@ def install() -> None:
     wrap(os, "set_blocking", socket_modes.watching_mode(None))
     when_imported("fcntl", _patch_fcntl)
     socket_modes.inspect_existing_sockets()
-    twin.prepare()
+    socket_alias.prepare()
 
     replace(_socket, "getaddrinfo", names.getaddrinfo)
     for name in ("gethostbyname", "gethostbyname_ex", "gethostbyaddr", "getnameinfo"):

@@ -1,7 +1,7 @@
 """Which functions have a C fast path. They get it with the first thread, or from `patch_all`.
 
-Most keep a Python frame in front of the C (see `_cpython/fronts.py`). Those that the interpreter
-calls from C anyway are replaced outright, which saves a quarter of their time.
+Most keep a Python wrapper (see `_cpython/fast_wrappers.py`). Those that the interpreter calls from
+C anyway are replaced outright, which saves a quarter of their time.
 """
 
 import functools
@@ -16,7 +16,7 @@ from typing import TypeVar, cast
 from vthreads import _native
 from vthreads._concurrent import channel
 from vthreads._core import lifecycle
-from vthreads._cpython.fronts import copy_of, put_in_front
+from vthreads._cpython.fast_wrappers import add_fast_path, copy_of
 from vthreads._cpython.threads import INHERITS_CONTEXT
 from vthreads._io.files import buffered
 from vthreads._io.net import socket_modes, transfer
@@ -58,7 +58,7 @@ _OBJECTS: dict[str, object] = {
     "timeout_in_c": socket_modes.timeout_in_c,
     "withdraw": condition.withdraw,
 }
-_FRONTS: dict[Callable[..., object], str] = {
+_WRAPPED: dict[Callable[..., object], str] = {
     BaseLock.acquire: "acquire",
     BaseLock.release: "release",
     ReentrantLock.acquire: "acquire",
@@ -100,10 +100,10 @@ def install() -> None:
         # On 3.14 a signal handler can run between a C `__enter__` and its block.
         if sys.version_info[:2] != (3, 14):
             kind.__enter__ = instead_of(copy_of(kind.acquire), "enter")
-    for function, name in _FRONTS.items():
-        put_in_front(function, compiled.path(name))
-    put_in_front(transfer.recv, compiled.path("recv"), transfer.recv_later)
-    put_in_front(transfer.recv_into, compiled.path("recv_into"), transfer.recv_into_later)
+    for function, name in _WRAPPED.items():
+        add_fast_path(function, compiled.path(name))
+    add_fast_path(transfer.recv, compiled.path("recv"), transfer.recv_later)
+    add_fast_path(transfer.recv_into, compiled.path("recv_into"), transfer.recv_into_later)
 
 
 def instead_of(function: F, name: str) -> F:

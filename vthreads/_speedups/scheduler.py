@@ -14,7 +14,7 @@ from vthreads._core.scheduler.reactor import Reactor
 from vthreads._core.scheduler.run_queues import RunQueues
 from vthreads._core.task import DONE, GONE, QUEUED, STARTED, Host, Task
 from vthreads._core.waiter import Waiter
-from vthreads._cpython import dead_locals, fronts, gc_state, lazy_imports, thread_state
+from vthreads._cpython import dead_locals, fast_wrappers, gc_state, lazy_imports, thread_state
 from vthreads._cpython.sections import call_out
 from vthreads._os import floating_point
 
@@ -47,7 +47,7 @@ def start(compiled: ModuleType, objects: dict[str, object]) -> None:
         "calls_on_mount": carrier._calls_on_mount,
         "LAZY_IMPORTS": lazy_imports.WORD,
         "collecting": memoryview(gc_state.in_progress),
-        "declined": fronts.DECLINED,
+        "declined": fast_wrappers.DECLINED,
         "discard_waiter": ParkingLot.discard,
         "hosts": hosts,
         "ident_batches": runtime.idents._batches,
@@ -56,13 +56,13 @@ def start(compiled: ModuleType, objects: dict[str, object]) -> None:
         "make_calls_on_mount": _make_calls_on_mount,
         "nothing": (),
         "sweep_dead_locals": dead_locals.sweep,
-        "unfinished": fronts.UNFINISHED,
-        "wait": fronts.copy_of(Waiter.wait),
+        "unfinished": fast_wrappers.UNFINISHED,
+        "wait": fast_wrappers.copy_of(Waiter.wait),
     }
     compiled.connect(own | objects)
-    fronts.put_in_front(carrier.Carrier.block, compiled.path("block"))
-    fronts.put_in_front(Waiter.wait, compiled.path("wait"))
-    fronts.put_in_front(join, compiled.path("join"))
+    fast_wrappers.put_in_front(carrier.Carrier.block, compiled.path("block"))
+    fast_wrappers.put_in_front(Waiter.wait, compiled.path("wait"))
+    fast_wrappers.put_in_front(join, compiled.path("join"))
     carrier.chain_in_c = compiled.path("chain")
     collector.unseen = lambda callback: [partial(compiled.call_unseen, callback)]
     floating_point.mode = compiled.floating_point_mode

@@ -22,7 +22,7 @@ from vthreads._core import (
     postpone,
     raise_later,
 )
-from vthreads._cpython.fronts import copy_of
+from vthreads._cpython.fast_wrappers import copy_of
 from vthreads._errors import Interrupted
 from vthreads._os import unpatched
 from vthreads._os.unpatched import monotonic
@@ -40,14 +40,10 @@ class _StarvingWaiter(Waiter):
 
     def hand(self, lock: "BaseLock") -> bool:
         """As `wake`, but take the lock for this waiter once it can no longer leave."""
-        try:
-            task = self.ticket.pop()
-        except IndexError:
+        task = self.claim()
+        if task is None or self.host.gone:
             return False
-        if self.host.gone:
-            return False
-        self.value = _HANDED if lock._take(task) else True
-        self.host.notify(task)
+        self.resume(task, _HANDED if lock._take(task) else True)
         return True
 
 
@@ -205,7 +201,7 @@ class BaseLock(metaclass=_AlsoNative):
             woken = None
             try:
                 # Withdraw before taking the lock, or its next release could be spent on us.
-                if self._is_taken() or not waiter.cancel():
+                if self._is_taken() or not waiter.claim():
                     woken = waiter.wait(limit)
             finally:
                 if not woken:
@@ -220,7 +216,7 @@ class BaseLock(metaclass=_AlsoNative):
         return self._take(task)
 
 
-# A fast path in front of the method would make a release go deeper than an acquisition.
+# The method's fast-path wrapper would make a release go deeper than an acquisition.
 _release_once = copy_of(BaseLock.release)
 
 

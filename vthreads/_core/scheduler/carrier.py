@@ -33,7 +33,7 @@ from vthreads._core.scheduler.run_queues import PREEMPTED, READY, UNSTARTED, Pre
 from vthreads._core.scheduler.timers import Timers
 from vthreads._core.task import ACTIVE, DONE, DOZING, GONE, HALTED, STARTED, Host, Task, Wait
 from vthreads._cpython import gc_heads, gc_state, sections
-from vthreads._cpython.fronts import DECLINED
+from vthreads._cpython.fast_wrappers import DECLINED
 from vthreads._cpython.sections import INSIDE, atomic_step, call_out
 from vthreads._cpython.thread_state import MovableState
 from vthreads._cpython.tripwire import Tripwire

@@ -28,7 +28,7 @@ class _Crowd(dict[tuple[int, FileWaiter], None]):
 
     def remove(self, events: int, waiter: FileWaiter) -> None:
         del self[events, waiter]
-        waiter.cancel()
+        waiter.claim()
         self._lines[events].discard(waiter)
 
     def wanted(self) -> int:

@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable
 
 from vthreads._core import Host, atomic, blocking_unbounded, current_host, lifecycle
-from vthreads._cpython.twin import Twin
+from vthreads._cpython.socket_alias import Alias
 from vthreads._io.net.names import resolved
 from vthreads._io.net.socket_call import call, error_of, repeat, require_ready
 from vthreads._io.net.socket_modes import fileno, kernel_timeout, timeout_in_c
@@ -45,7 +45,7 @@ lifecycle.before_fork.add(lifecycle.Stage.IO, private_listeners.clear)
 def _begin(sock: _socket.socket, address: object) -> int:
     fd = fileno(sock)
     if timeout_in_c(sock) is not None:
-        return _connect_ex(Twin().mirror(sock, fd), address)
+        return _connect_ex(Alias().mirror(sock, fd), address)
     _set_blocking(fd, False)
     try:
         return _connect_ex(sock, address)
@@ -54,12 +54,12 @@ def _begin(sock: _socket.socket, address: object) -> int:
             _set_blocking(fd, True)
 
 
-def _conclude(twin: _socket.socket, address: object) -> int:
-    require_ready(twin, WRITE)
+def _conclude(alias: _socket.socket, address: object) -> int:
+    require_ready(alias, WRITE)
     # Connecting again marks the socket as connected, as a blocking `connect` would have.
     if address is not None:
-        return _connect_ex(twin, address)
-    return _getsockopt(twin, _socket.SOL_SOCKET, _socket.SO_ERROR)
+        return _connect_ex(alias, address)
+    return _getsockopt(alias, _socket.SOL_SOCKET, _socket.SO_ERROR)
 
 
 def _establish(host: Host, sock: _socket.socket, address: object) -> int:
@@ -147,7 +147,7 @@ def accept(sock: _socket.socket, /) -> Accepted:
     with _shared_turns.setdefault((os.getpid(), id(sock)), Lock()):
         own = call(host, sock, READ, _duplicate_when_ready)
         try:
-            return blocking_unbounded(_accept, Twin().mirror(sock, own))
+            return blocking_unbounded(_accept, Alias().mirror(sock, own))
         finally:
             os.close(own)
 
@@ -156,28 +156,28 @@ def accept(sock: _socket.socket, /) -> Accepted:
 def _wait_for_turn(host: Host, sock: _socket.socket, turn: dict[int, Host]) -> Accepted | None:
     host.cooperative += 1  # A platform thread must hear of a `close` too.
     try:
-        twin = Twin().mirror(sock, fileno(sock))
-        return repeat(host, sock, READ, twin, _accept_in_turn, (sock, turn, host))
+        alias = Alias().mirror(sock, fileno(sock))
+        return repeat(host, sock, READ, alias, _accept_in_turn, (sock, turn, host))
     finally:
         host.cooperative -= 1
 
 
 @atomic
 def _accept_in_turn(
-    twin: _socket.socket, sock: _socket.socket, turn: dict[int, Host], host: Host
+    alias: _socket.socket, sock: _socket.socket, turn: dict[int, Host], host: Host
 ) -> Accepted | None:
     """Return None if the listener has been shared meanwhile."""
-    if fileno(twin) not in private_listeners and fileno(twin) == fileno(sock):
+    if fileno(alias) not in private_listeners and fileno(alias) == fileno(sock):
         return None
     try:
-        if turn.setdefault(0, host) is host and is_ready(fileno(twin), READ):
-            return _accept(twin)
+        if turn.setdefault(0, host) is host and is_ready(fileno(alias), READ):
+            return _accept(alias)
     finally:
         if turn.get(0) is host:
             del turn[0]
     raise BlockingIOError
 
 
-def _duplicate_when_ready(twin: _socket.socket) -> int:
-    require_ready(twin, READ)
-    return os.dup(fileno(twin))
+def _duplicate_when_ready(alias: _socket.socket) -> int:
+    require_ready(alias, READ)
+    return os.dup(fileno(alias))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from vthreads._core import blocking, current_host
 from vthreads._cpython.patching import original
-from vthreads._cpython.twin import family_of
+from vthreads._cpython.socket_alias import family_of
 
 _getaddrinfo: Callable[..., Sequence[tuple[int, int, int, str, tuple[object, ...]]]]
 _getaddrinfo = original(_socket.getaddrinfo)

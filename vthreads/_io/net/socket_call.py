@@ -1,6 +1,6 @@
 """One blocking call on a socket: attempts that never wait, with parking in between.
 
-An attempt is a function of a twin that raises `BlockingIOError` until the call is complete. The
+An attempt is a function of an alias that raises `BlockingIOError` until the call is complete. The
 call stays among the descriptor's waiters while it makes one, so that a `close` on another OS thread
 knows of it, and neither fails it nor lets it read from the next file to get that number.
 """
@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from vthreads._core import Duplicate, FileWaiter, Host, atomic, reactor_of
-from vthreads._cpython.twin import Twin, borrow, give_back
+from vthreads._cpython.socket_alias import Alias, borrow, give_back
 from vthreads._io.net import socket_modes
 from vthreads._io.net.socket_modes import fileno, timeout_in_c, timeout_of
 from vthreads._io.readiness import is_ready, is_shut_down, pause_if_stuck
@@ -26,36 +26,36 @@ def error_of(code: int) -> OSError:
     return OSError(code, os.strerror(code))
 
 
-def require_ready(twin: _socket.socket, events: int) -> None:
+def require_ready(alias: _socket.socket, events: int) -> None:
     """An attempt that moves no data."""
-    if not is_ready(fileno(twin), events):
+    if not is_ready(fileno(alias), events):
         raise BlockingIOError
 
 
 def call(
     host: Host, sock: _socket.socket, events: int, attempt: Callable[..., T], *args: object
 ) -> T:
-    """Make the whole call. It has a twin of its own, since an audit hook may park inside it."""
+    """Make the whole call. It has an alias of its own, since an audit hook may park inside it."""
     # With no timeout, `MSG_DONTWAIT` is enough to keep C from waiting.
-    twin = None if timeout_in_c(sock) is None else Twin().mirror(sock, fileno(sock))
+    alias = None if timeout_in_c(sock) is None else Alias().mirror(sock, fileno(sock))
     try:
-        return attempt(twin or sock, *args)
+        return attempt(alias or sock, *args)
     except BlockingIOError:
         pass
-    return repeat(host, sock, events, twin or Twin().mirror(sock, -1), attempt, args)
+    return repeat(host, sock, events, alias or Alias().mirror(sock, -1), attempt, args)
 
 
 def _attempt_on(
-    fd: int, twin: Twin | None, attempt: Callable[..., T], args: tuple[object, ...]
+    fd: int, alias: Alias | None, attempt: Callable[..., T], args: tuple[object, ...]
 ) -> T:
-    if twin is not None:
-        twin.fields[0] = fd
-        return attempt(twin, *args)
-    twin = borrow(fd)
+    if alias is not None:
+        alias.fields[0] = fd
+        return attempt(alias, *args)
+    alias = borrow(fd)
     try:
-        return attempt(twin, *args)
+        return attempt(alias, *args)
     finally:
-        give_back(twin)
+        give_back(alias)
 
 
 def _without_dontwait(args: tuple[object, ...]) -> tuple[object, ...]:
@@ -70,11 +70,11 @@ def repeat(
     host: Host,
     sock: _socket.socket,
     events: int,
-    twin: Twin | None,
+    alias: Alias | None,
     attempt: Callable[..., T],
     args: tuple[object, ...],
 ) -> T:
-    """Make the rest of a call whose first attempt has failed. With no `twin` it borrows one."""
+    """Make the rest of a call whose first attempt has failed. With no `alias` it borrows one."""
     fd = fileno(sock)
     deadline = duplicate = None
     timeout = timeout_in_c(sock)
@@ -97,7 +97,7 @@ def repeat(
                     break
                 woken = waiter.wait(deadline)
                 if woken and not waiter.replacements:
-                    return _attempt_on(fd, twin, attempt, args)
+                    return _attempt_on(fd, alias, attempt, args)
             except BlockingIOError:
                 woken = True
             finally:

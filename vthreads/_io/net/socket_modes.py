@@ -14,7 +14,7 @@ from collections.abc import Callable
 from stat import S_ISSOCK
 from typing import Any
 
-from vthreads._cpython.twin import Twin
+from vthreads._cpython.socket_alias import Alias
 from vthreads._io.calls import Policy
 from vthreads._io.net import low_water
 from vthreads._os.poller import READ, WRITE
@@ -37,9 +37,9 @@ def timeout_of(sock: _socket.socket, /) -> float | None:
 
 
 def _option(fd: int, option: int, layout: str) -> tuple[int, ...]:
-    twin = Twin()
-    twin.fields[0] = fd
-    value = twin.getsockopt(_socket.SOL_SOCKET, option, struct.calcsize(layout))
+    alias = Alias()
+    alias.fields[0] = fd
+    value = alias.getsockopt(_socket.SOL_SOCKET, option, struct.calcsize(layout))
     return struct.unpack(layout, value)
 
 

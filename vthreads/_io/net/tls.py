@@ -17,7 +17,7 @@ from types import ModuleType
 from typing import Any
 
 from vthreads._core import Host, current_host, wait_fd
-from vthreads._cpython.twin import Twin
+from vthreads._cpython.socket_alias import Alias
 from vthreads._io.net.socket_call import error_of
 from vthreads._io.net.socket_lifetime import close_descriptor, take_descriptor
 from vthreads._io.net.socket_modes import HELD, fileno, timeout_in_c, timeout_of
@@ -33,7 +33,7 @@ _sockets: weakref.WeakValueDictionary[int, _socket.socket] = weakref.WeakValueDi
 class _Held:
     """What is kept beside a socket. Any thread may use it."""
 
-    __slots__ = ("calls", "gone", "timeout", "twin", "unclosed")
+    __slots__ = ("calls", "gone", "timeout", "alias", "unclosed")
 
     def __init__(self) -> None:
         self.timeout: float | None = 0.0  # This is the user's timeout, while the one in C is 0.
@@ -42,7 +42,7 @@ class _Held:
             int
         ] = []  # It has the descriptor from `close` until the last call ends.
         self.gone = False  # Once this is true, the descriptor's number may be another file's.
-        self.twin: Twin | None = None  # It stands in for the socket once that is closed.
+        self.alias: Alias | None = None  # It stands in for the socket once that is closed.
 
     def is_idle(self) -> bool:
         return all(host.gone for host in tuple(self.calls))  # A fork leaves calls behind.
@@ -101,7 +101,7 @@ def settimeout(sock: _socket.socket, timeout: float | None, /) -> None:
     elif timeout is None or (type(timeout) is float and 0 <= timeout < 1e6):
         held.timeout = timeout
     else:
-        scratch = Twin().mirror(sock, fileno(sock))
+        scratch = Alias().mirror(sock, fileno(sock))
         _set_timeout_in_c(scratch, timeout)  # This raises the stdlib's own errors.
         held.timeout = timeout_in_c(scratch)
 
@@ -166,7 +166,7 @@ def parking(method: _Method, operation: str | None, module: ModuleType) -> _Meth
                 held.timeout = timeout
                 _set_timeout_in_c(sock, 0)
             deadline = monotonic() + timeout if timeout else None
-            uses_twin = False
+            uses_alias = False
             while fd >= 0 and not held.gone:
                 try:
                     return method(connection, *args)
@@ -175,12 +175,12 @@ def parking(method: _Method, operation: str | None, module: ModuleType) -> _Meth
                         raise
                     events = READ if isinstance(error, wants_read) else WRITE
                 except module.SSLError as error:
-                    if _NO_SOCKET not in str(error) or fileno(sock) >= 0 or uses_twin:
+                    if _NO_SOCKET not in str(error) or fileno(sock) >= 0 or uses_alias:
                         raise
                     # From 3.15 C refuses a closed socket, but this call began before the close.
-                    held.twin = held.twin or Twin().mirror(sock, fd)
-                    held.twin.stand_in_for(sock, connection)
-                    uses_twin = True
+                    held.alias = held.alias or Alias().mirror(sock, fd)
+                    held.alias.replace_in_tls(sock, connection)
+                    uses_alias = True
                     continue
                 outcome = wait_fd(fd, events, deadline, sock)
                 if outcome is False:

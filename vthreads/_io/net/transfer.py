@@ -22,7 +22,7 @@ from vthreads._core import (
     note_sending,
 )
 from vthreads._cpython.buffers import view_of
-from vthreads._cpython.twin import borrow, family_of, give_back, type_of
+from vthreads._cpython.socket_alias import borrow, family_of, give_back, type_of
 from vthreads._io.net import socket_modes
 from vthreads._io.net.connections import private_listeners
 from vthreads._io.net.names import resolved
@@ -66,10 +66,10 @@ class _Filling:
     def __init__(self, view: memoryview, flags: int) -> None:
         self._view, self._flags, self.count = view, flags & ~_WAITALL | _DONTWAIT, 0
 
-    def __call__(self, twin: Socket) -> None:
+    def __call__(self, alias: Socket) -> None:
         while self.count < len(self._view):
             with self._view[self.count :] as rest:
-                count = _recv_into(twin, rest, 0, self._flags)
+                count = _recv_into(alias, rest, 0, self._flags)
             if not count:
                 return
             self.count += count
@@ -106,16 +106,16 @@ def _receive(sock: Socket, method: Attempt, args: tuple[Any, ...], flags: int) -
 
 def _attempt(sock: Socket, method: Callable[..., T], *args: object) -> T | None:
     """Make one call that does not wait. Return None if it would have to."""
-    twin = None
+    alias = None
     if timeout_in_c(sock) is not None:
-        sock = twin = borrow(fileno(sock))
+        sock = alias = borrow(fileno(sock))
     try:
         return method(sock, *args, _DONTWAIT)
     except BlockingIOError:
         return None
     finally:
-        if twin is not None:
-            give_back(twin)
+        if alias is not None:
+            give_back(alias)
 
 
 def _receive_plainly(
@@ -177,20 +177,20 @@ def recvmsg_into(
 
 
 class _Sending:
-    """The attempts of a call that sends all of `buffers`. `first(twin, *args)` begins it."""
+    """The attempts of a call that sends all of `buffers`. `first(alias, *args)` begins it."""
 
     def __init__(self, buffers: Sequence["Buffer"], flags: int, count: int | None = None) -> None:
         self._buffers, self._flags, self.count = buffers, flags | _DONTWAIT, count
 
-    def __call__(self, twin: Socket, first: _Sender, *args: object) -> int:
+    def __call__(self, alias: Socket, first: _Sender, *args: object) -> int:
         if self.count is None:
-            self.count = first(twin, *args)
+            self.count = first(alias, *args)
         start = self.count
         for buffer in self._buffers:
             with view_of(buffer) as whole:
                 while start < whole.nbytes:
                     with whole.cast("B") as view, view[start:] as rest:
-                        count = _send(twin, rest, self._flags)
+                        count = _send(alias, rest, self._flags)
                     start += count
                     self.count += count
                 start -= whole.nbytes

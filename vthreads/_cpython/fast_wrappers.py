@@ -1,4 +1,4 @@
-"""Putting a C fast path in front of a Python function, in place.
+"""Fast-path wrappers: making a Python function try a C fast path first, in place.
 
 The function keeps its identity and its signature, and stays a Python function, so references,
 mocks and introspection are not affected. Only its code changes: it tries the C, and if that
@@ -21,9 +21,9 @@ UNFINISHED = object()  # The C has made the first part of the call.
 
 # The strings become the objects that they name. The function must keep its number of free
 # variables, and the line after `return` uses them at no cost.
-_FRONT = """
+_WRAPPER = """
 def enclosing({free}):
-    def front({parameters}):
+    def wrapper({parameters}):
         _fast = "fast"
         _declined = "declined"
         if (_result := _fast({names})) is _declined:
@@ -32,7 +32,7 @@ def enclosing({free}):
         {finishing}
         return _result
         ({free})
-    return front
+    return wrapper
 """
 _FINISHING = """_unfinished = "unfinished"
         if _result is _unfinished:
@@ -49,7 +49,7 @@ def copy_of(function: F) -> F:
     return cast(F, copy)
 
 
-def put_in_front(
+def add_fast_path(
     function: Callable[..., object],
     fast: Callable[..., object],
     finish: Callable[..., object] | None = None,
@@ -59,7 +59,7 @@ def put_in_front(
     arguments = inspect.getargs(code)
     starred = [(arguments.varargs, "*"), (arguments.varkw, "**")]
     parameters = ", ".join(arguments.args + [stars + name for name, stars in starred if name])
-    source = _FRONT.format(
+    source = _WRAPPER.format(
         free=", ".join(code.co_freevars),
         parameters=parameters,
         names=parameters.replace("*", ""),
@@ -67,7 +67,7 @@ def put_in_front(
     )
     made: dict[str, Callable[..., FunctionType]] = {}
     exec(compile(source, __file__, "exec"), made)
-    front = made["enclosing"](*code.co_freevars)
+    wrapper = made["enclosing"](*code.co_freevars)
     objects = {
         "fast": fast,
         "python": copy_of(function),
@@ -75,10 +75,13 @@ def put_in_front(
         "declined": DECLINED,
         "unfinished": UNFINISHED,
     }
-    front.__code__ = front.__code__.replace(
-        co_consts=tuple(objects.get(each, each) for each in front.__code__.co_consts),
+    wrapper.__code__ = wrapper.__code__.replace(
+        co_consts=tuple(objects.get(each, each) for each in wrapper.__code__.co_consts),
         co_posonlyargcount=code.co_posonlyargcount,
         co_name=code.co_name,
         co_qualname=code.co_qualname,
     )
-    function.__code__ = atomic_step(front).__code__
+    function.__code__ = atomic_step(wrapper).__code__
+
+
+put_in_front = add_fast_path

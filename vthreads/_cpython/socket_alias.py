@@ -1,7 +1,7 @@
-"""A twin: a socket object that borrows another's descriptor and never waits.
+"""A non-blocking alias: a socket object that borrows another's descriptor and never waits.
 
 A socket with a timeout waits inside C whatever flags it is given, and changing its timeout for
-one call would show in other threads. A twin has a timeout of 0 of its own. Pointing it at a
+one call would show in other threads. An alias has a timeout of 0 of its own. Pointing it at a
 descriptor is one store, and making one takes no descriptor, so it works when none is left.
 """
 
@@ -30,7 +30,7 @@ family_of, type_of, _protocol_of = (
 )
 
 
-class Twin(_socket.socket):
+class Alias(_socket.socket):
     """Put the descriptor in `fields[0]`, then call `_socket.socket`'s original methods on it."""
 
     __slots__ = ("__weakref__", "fields")
@@ -40,15 +40,15 @@ class Twin(_socket.socket):
         memory[:] = _blank()
         self.fields = memory.cast("i")
 
-    def mirror(self, sock: _socket.socket, fd: int) -> "Twin":
+    def mirror(self, sock: _socket.socket, fd: int) -> "Alias":
         """For calls that take or give an address, which need more than the descriptor."""
         fields = self.fields
         fields[0], fields[1], fields[2] = fd, family_of(sock), type_of(sock)
         fields[3] = _protocol_of(sock)
         return self
 
-    def stand_in_for(self, sock: _socket.socket, connection: object) -> None:
-        """Make an `_ssl._SSLSocket` use this twin. Its first field refers weakly to `sock`."""
+    def replace_in_tls(self, sock: _socket.socket, connection: object) -> None:
+        """Make an `_ssl._SSLSocket` use this alias. Its first field refers weakly to `sock`."""
         field = capi.words(id(connection) + capi.HEADER, 1)
         known, new = [id(each) for each in weakref.getweakrefs(sock)], weakref.ref(self)
         capi.incref(new)
@@ -62,20 +62,20 @@ class Twin(_socket.socket):
     __del__ = int
 
 
-_spares: list[Twin] = []
+_spares: list[Alias] = []
 give_back = _spares.append
 
 
 def prepare() -> None:
-    """Make the first twin, which needs a descriptor for a moment, while one can be had."""
-    _spares.append(Twin())
+    """Make the first alias, which needs a descriptor for a moment, while one can be had."""
+    _spares.append(Alias())
 
 
-def borrow(fd: int) -> Twin:
-    """A twin of `fd` that is the caller's alone, even if a hook or finalizer switches threads."""
+def borrow(fd: int) -> Alias:
+    """An alias of `fd` that is the caller's alone, even if a hook or finalizer switches threads."""
     try:
-        twin = _spares.pop()
+        alias = _spares.pop()
     except IndexError:
-        twin = Twin()
-    twin.fields[0] = fd
-    return twin
+        alias = Alias()
+    alias.fields[0] = fd
+    return alias
