@@ -1,7 +1,8 @@
 """Pollers: epoll on Linux, and a portable one on `selectors`.
 
 Both have one contract. `arm(fd, events)` asks for a single report, replacing any earlier request
-for `fd`. A report is only a hint. `ring` is for any thread; all else belongs to one carrier.
+for `fd`. A report is only a hint. Any thread may call `ring` and `arm`, but only one at a time may
+`poll`.
 """
 
 import contextlib
@@ -68,6 +69,9 @@ class _Mute(Bell):
 class Poller(Protocol):
     bell: Bell
 
+    def fileno(self) -> int:
+        """A descriptor that is readable while `poll` has something to say."""
+
     def arm(self, fd: int, events: int) -> None:
         """Raises `PermissionError` for a file that is always ready, such as a regular one."""
 
@@ -92,6 +96,9 @@ if sys.platform == "linux":
             self._epoll = select.epoll()
             self._epoll.register(self.bell.fd, READ)
             self._pollfd = (ctypes.c_int * 2)(self._epoll.fileno(), READ | READ << 16)
+
+        def fileno(self) -> int:
+            return self._epoll.fileno()
 
         def arm(self, fd: int, events: int) -> None:
             try:
@@ -118,6 +125,9 @@ class SelectorPoller:
         self.bell = Bell()
         self._selector = selectors.DefaultSelector()
         self._selector.register(self.bell.fd, selectors.EVENT_READ)
+
+    def fileno(self) -> int:
+        return self._selector.fileno()
 
     def arm(self, fd: int, events: int) -> None:
         with contextlib.suppress(KeyError):
