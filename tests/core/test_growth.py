@@ -82,10 +82,10 @@ def test_a_collection_skips_a_multitude_of_parked_threads_and_still_frees_their_
         import weakref
 
         import vthreads
-        from vthreads._core.monitor import hiding
+        from vthreads._core.monitor import untracking
 
         vthreads.patch_all()
-        hiding.MULTITUDE = 0
+        untracking.MANY_THREADS = 0
         gc.disable()
         stop = threading.Event()
 

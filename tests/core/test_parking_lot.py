@@ -28,7 +28,7 @@ def test_giving_up_costs_a_few_steps_however_many_wait(kind):
     leavers = [waiter for index, waiter in enumerate(waiters) if index % 100]
     Counted.looks = 0
     for waiter in reversed(leavers):
-        waiter.cancel()
+        waiter.claim()
         ParkingLot.discard(queue, waiter)
     assert Counted.looks < 10 * len(leavers)
     assert [waiter for waiter in queue if waiter.ticket] == stayers

@@ -149,7 +149,7 @@ def test_every_thread_gets_a_turn_within_its_bound(carrier):
 
 def test_a_thread_that_others_wait_for_jumps_the_crowd(carrier):
     holder = carrier.add("preempted", 100, ENDLESS)[-1]
-    carrier.queues.preempted.hurry(holder)
+    carrier.queues.preempted.boost(holder)
     carrier.run(5 * SLICE)
     assert len(carrier.turns[holder]) == 1
 
@@ -157,7 +157,7 @@ def test_a_thread_that_others_wait_for_jumps_the_crowd(carrier):
 def test_nothing_is_kept_of_threads_that_have_finished(carrier):
     crowd = carrier.add("preempted", 30, 3 * SLICE)
     for task in crowd:
-        carrier.queues.preempted.hurry(task)
+        carrier.queues.preempted.boost(task)
     carrier.run()
     assert not carrier.queues.preempted._by_age and not carrier.queues.preempted._awaited
 

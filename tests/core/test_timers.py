@@ -40,7 +40,7 @@ class FakeCarrier:
             self.timers.fire(self.now, self.ready)
             task, took = self.ready.popleft() if self.ready else None, TURN
             if task in self.waiters:
-                assert self.waiters.pop(task).cancel()
+                assert self.waiters.pop(task).claim()
                 self.woke.append((task, self.now))
                 took += self.habits.get(task, (0, 0))[1]
             elif task:

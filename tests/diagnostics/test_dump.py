@@ -11,7 +11,7 @@ import pytest
 import vthreads
 from tests.support import PATIENCE, quiet, results, until, until_parked
 from vthreads._core import number_of
-from vthreads._core.scheduler.compensation import Compensators
+from vthreads._core.blocking_calls.compensation import Compensators
 from vthreads._os import unpatched
 
 

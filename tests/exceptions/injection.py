@@ -118,7 +118,7 @@ profile_hook = partial(_hook, sys.setprofile)
 
 
 def forced_interrupt(n, call, trial):
-    """The tripwire goes off at each function entry from the nth on, until it raises."""
+    """A preemption request is answered at each function entry from the nth on, until it raises."""
     task, carrier = current_task(), current_host()
 
     def hook(frame, event, argument):
@@ -127,7 +127,11 @@ def forced_interrupt(n, call, trial):
         if n == 0:
             vthreads.interrupt(task.thread, force=True)
         preemption._passes[get_ident()] = forcing.MOST_PASSES - 1  # It has given up on loops.
-        if n <= 0 and not is_marked(frame.f_code) and (error := preemption.on_trip(carrier, frame)):
+        if (
+            n <= 0
+            and not is_marked(frame.f_code)
+            and (error := preemption.on_request(carrier, frame))
+        ):
             raise error
 
     try:

@@ -364,7 +364,7 @@ def test_a_virtual_ident_never_reaches_pthreads(start):
 def test_a_tripwire_armed_near_the_recursion_limit_raises_nothing_of_its_own(alone):
     @atomic
     def arm():
-        current_host().tripwire.arm(1)  # The monitor may do this at any moment.
+        current_host().preemption_request.arm(1)  # The monitor may do this at any moment.
 
     def descend(levels):
         if levels:

@@ -61,7 +61,7 @@ WAITS = {
 @with_the_extension
 @pytest.mark.parametrize("name", WAITS)
 def test_a_plain_wait_switches_in_c(name, no_collection):
-    """The C would stand aside for an armed tripwire and, without the GIL, for a collection."""
+    """The C would stand aside for a preemption request and, without the GIL, a collection."""
     with vthreads.Scheduler(1, time_slice=0) as scheduler:
         start = quiet().scheduler(scheduler).start
         thread = start(WAITS[name])

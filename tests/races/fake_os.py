@@ -9,7 +9,7 @@ import time
 
 from tests.races.baton import Run
 from vthreads._core import notices
-from vthreads._cpython import capi, interpreter, sections, signals, tripwire
+from vthreads._cpython import capi, interpreter, preemption_requests, sections, signals
 from vthreads._os import poller, thread_usage, unpatched
 
 _RealPoller, _real_poll, _real_select = poller.new_poller, unpatched.poll, unpatched.select.select
@@ -136,11 +136,11 @@ def current_thread_state():
     return ctypes.addressof(_BLANKS[unpatched.get_ident()])
 
 
-class Tripwire:
+class PreemptionRequest:
     """It goes off only in `compute`. Anywhere else it finds its carrier in the same C call."""
 
-    def __init__(self, state, on_trip, mutex):
-        self._on_trip = on_trip
+    def __init__(self, state, on_request, mutex):
+        self._on_request = on_request
         self._armed = self._computing = False
 
     def arm(self, tries):
@@ -154,7 +154,7 @@ class Tripwire:
         self._computing = True
         sleep(seconds)
         self._computing = False
-        if self._armed and (error := self._on_trip(sys._getframe())):
+        if self._armed and (error := self._on_request(sys._getframe())):
             raise error
 
     def call_in_progress(self):
@@ -178,7 +178,7 @@ def install():
         id(poller.new_poller): Poller,
         id(unpatched.poll): poll,
         id(capi.current_thread_state): current_thread_state,
-        id(tripwire.Tripwire): Tripwire,
+        id(preemption_requests.PreemptionRequest): PreemptionRequest,
         id(thread_usage.of): lambda native_id: None,
         id(thread_usage.queued): lambda native_id: 0.0,
         id(thread_usage.of_process): thread_usage.Usage,

@@ -166,7 +166,7 @@ class Stage:
 
     def compute(self, seconds):
         """On a virtual thread: run Python code, at the end of which it may be preempted."""
-        current_host().tripwire.compute(seconds)
+        current_host().preemption_request.compute(seconds)
 
     def until(self, condition):
         self._run.block(condition)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass
-class Verdict:
+class Classification:
     passed: int = 0
     counted: int = 0  # those that passed, and those that pass only on an OS thread
     expected: list[str] = field(default_factory=list)
@@ -13,7 +13,7 @@ class Verdict:
 
 def judge(virtual, platform, expected):
     """`platform` has a result for each test that did not pass in `virtual`."""
-    verdict = Verdict()
+    verdict = Classification()
     for name, (outcome, details) in sorted(virtual.items()):
         if outcome == "passed":
             verdict.passed += 1

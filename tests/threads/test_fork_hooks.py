@@ -93,7 +93,7 @@ def test_a_finalizer_of_another_os_threads_data_does_not_run_the_parents_threads
 def test_such_a_finalizer_does_not_reach_the_tripwire_whose_mutex_the_monitor_may_have_held():
     keep = _FINALIZER.format("fork_or_hook(); os._exit(5)")
     watch = (
-        "wire = vthreads._core.current_host().tripwire; disarm = wire.disarm; "
+        "wire = vthreads._core.current_host().preemption_request; disarm = wire.disarm; "
         "wire.disarm = lambda: disarm() if os.getpid() == parent else os._exit(9)"
     )
     assert status_of_the_child(before_patching=keep, before_forking=watch) == 5

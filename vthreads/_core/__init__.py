@@ -10,7 +10,9 @@ Locks, sockets and the toolkit are built on them as a user could build them:
             waiter.wait(deadline)
 """
 
-from vthreads._core import binding, forking, lifecycle, notices, shadows  # noqa: F401
+from vthreads._core import forking, lifecycle, notices  # noqa: F401
+from vthreads._core.blocking_calls import binding, shadows
+from vthreads._core.blocking_calls.compensation import BlockingCall
 from vthreads._core.cancellation import (
     Alarm,
     NoPreemption,
@@ -42,7 +44,6 @@ from vthreads._core.parking_lot import ParkingLot, join
 from vthreads._core.runtime import next_ident, number_of, runtime
 from vthreads._core.scheduler import bound_carrier
 from vthreads._core.scheduler.carrier import Carrier, call_on_mount, use_context
-from vthreads._core.scheduler.compensation import BlockingCall
 from vthreads._core.scheduler.pool import Pool
 from vthreads._core.spawning import (
     bind_new_threads,

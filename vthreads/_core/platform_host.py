@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from vthreads._core import lingering, shared_bells
+from vthreads._core import shared_bells, spin_wait
 from vthreads._core.task import GONE, Host, Task, Wait
 from vthreads._core.waiter import FileWaiter
 from vthreads._cpython import signals
@@ -63,7 +63,7 @@ class PlatformHost(Host):
 
     def wake(self) -> bool:
         self._signal.send()
-        lingering.answer_expected = True
+        spin_wait.answer_expected = True
         bell, group = self._bell, self.bell_group
         if bell is not None and group is not None:
             group.ring(bell)
@@ -80,7 +80,7 @@ class PlatformHost(Host):
         is_main = signals.is_main_thread() or self.task.shadow is not None
         if isinstance(waiter, FileWaiter) and waiter.files:
             return self._poll(waiter, deadline, is_main)
-        lingering.as_platform_thread()
+        spin_wait.as_platform_thread()
         if is_main:
             call_out(_wait, self._signal.bare_wait, 1, deadline)
         else:

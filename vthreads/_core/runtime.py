@@ -9,13 +9,13 @@ from vthreads._core import lifecycle, notices
 from vthreads._core.current import hosts
 from vthreads._core.idents import Idents
 from vthreads._core.lifecycle import Stage
-from vthreads._core.monitor import hiding
+from vthreads._core.monitor import untracking
 from vthreads._core.monitor.monitor import Monitor
 from vthreads._core.platform_host import PlatformHost
 from vthreads._core.scheduler.carrier import Carrier, PoolState
 from vthreads._core.scheduler.pool import Pool, tasks_on
 from vthreads._core.task import ACTIVE, GONE, HALTED, LEFT_BEHIND, Task
-from vthreads._cpython import interpreter, raw_memory, signals, tripwire
+from vthreads._cpython import interpreter, preemption_requests, raw_memory, signals
 from vthreads._cpython.sections import atomic
 from vthreads._os import unpatched
 
@@ -78,25 +78,27 @@ class Runtime:
             registries = sum(len(pool.regular) for pool in self.pools)
             for pool in self.pools:
                 # Half of the limit is shared out, so that threads are counted only when near it.
-                crowded = pool.closed or pool.frugal or self.thread_count() > max_threads // 2
+                crowded = (
+                    pool.closed or pool.has_memory_limit or self.thread_count() > max_threads // 2
+                )
                 pool.quota = 0 if crowded or pool.binds_tasks else max_threads // (2 * registries)
 
     @atomic
-    def heed_memory_limit(self) -> None:
+    def apply_memory_limit(self) -> None:
         for pool in self.pools:
-            pool.heed_memory_limit()
+            pool.apply_memory_limit()
 
     @atomic
-    def heed_binding(self) -> None:
+    def apply_binding(self) -> None:
         with self._mutex:
             for pool in self.pools:
-                pool.heed_binding()
+                pool.apply_binding()
             self.set_limit(self.max_threads)
 
-    def hide_from_collector(self) -> None:
+    def untrack_parked_threads(self) -> None:
         """Call this before a collection that goes beyond the youngest generation."""
-        if self.thread_count() > hiding.MULTITUDE:
-            hiding.hide_young_waits()
+        if self.thread_count() > untracking.MANY_THREADS:
+            untracking.untrack_young_waits()
 
     def check_room(self) -> None:
         count = self.thread_count()
@@ -158,7 +160,7 @@ class Runtime:
         self._reset()
 
     def halt(self) -> None:
-        """At exit: stop daemon threads, each at its next switch or tripwire."""
+        """At exit: stop daemon threads, each at its next switch or preemption request."""
         self.monitor.report_open_pins()
         notices.flush()
         carriers = self.carriers()
@@ -175,7 +177,7 @@ class Runtime:
 
 
 runtime = Runtime()
-_config.listeners.append(runtime.heed_binding)
+_config.listeners.append(runtime.apply_binding)
 next_ident = runtime.idents.next
 
 
@@ -187,6 +189,6 @@ def number_of(ident: int) -> int:
 lifecycle.first_thread.add(Stage.INTERPRETER, raw_memory.open_pipe)
 lifecycle.reset_in_child.add(Stage.INTERPRETER, raw_memory.after_fork)
 lifecycle.reset_in_child.add(Stage.INTERPRETER, signals.after_fork)
-lifecycle.reset_in_child.add(Stage.INTERPRETER, tripwire.after_fork)
+lifecycle.reset_in_child.add(Stage.INTERPRETER, preemption_requests.after_fork)
 lifecycle.reset_in_child.add(Stage.RUNTIME, runtime.after_fork)
 lifecycle.last_step.add(Stage.RUNTIME, runtime.halt)

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType
 from typing import ParamSpec, TypeVar, cast
 
+from vthreads._core.blocking_calls.compensation import BlockingCall
 from vthreads._core.cancellation import checkpoint, is_clean_up
 from vthreads._core.current import current_host
 from vthreads._core.runtime import runtime
 from vthreads._core.scheduler import bound_carrier
 from vthreads._core.scheduler.bound_carrier import BoundCarrier
 from vthreads._core.scheduler.carrier import Carrier, PoolState
-from vthreads._core.scheduler.compensation import BlockingCall
 from vthreads._core.scheduler.pool import Pool
 from vthreads._core.task import Task
 from vthreads._cpython.sections import atomic
@@ -55,7 +55,7 @@ def bind_new_threads(library: str) -> int:
     """Bind each thread that has yet to begin. Return how many are left to share a carrier."""
     if bound_carrier.cause is None:
         bound_carrier.cause = library
-        runtime.heed_binding()
+        runtime.apply_binding()
     pools = [pool for pool in runtime.pools if pool.binds_tasks]
     counts = [each.started + len(each.queues.unstarted) for pool in pools for each in pool.carriers]
     return sum(count for count in counts if count > 1)

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Generator
 from types import FrameType
 
-from vthreads._core import shadows
+from vthreads._core.blocking_calls import shadows
 from vthreads._core.current import hosts
 from vthreads._core.runtime import runtime
 from vthreads._core.task import Task
@@ -44,7 +44,11 @@ def hold_parked_references() -> None:
     started = [task for task in runtime.tasks() if task.carrier]
     with interpreter.world_stopped():
         # A running thread may park before the collection starts.
-        running = (each.tripwire.frame() for each in runtime.carriers() if each.tripwire)
+        running = (
+            each.preemption_request.frame()
+            for each in runtime.carriers()
+            if each.preemption_request
+        )
         held.update(
             deferred_references.uncounted(itertools.chain(map(parked_frame, started), running))
         )

@@ -19,8 +19,8 @@ from vthreads._core.scheduler.carrier import Carrier
 from vthreads._core.scheduler.pool import Pool
 from vthreads._core.task import QUEUED, STARTED, Task, Wait
 from vthreads._cpython.async_exceptions import Error
+from vthreads._cpython.preemption_requests import PreemptionRequest
 from vthreads._cpython.sections import atomic, atomic_step
-from vthreads._cpython.tripwire import Tripwire
 from vthreads._os import unpatched
 from vthreads._os.unpatched import get_ident
 
@@ -34,8 +34,8 @@ class Director(Protocol):
     def block(self, waiter: Wait | None, deadline: float | None) -> None:
         """As `Host.block`, by way of `unmount`. With no `waiter`, the task is only yielding."""
 
-    def on_trip(self, frame: FrameType) -> Error | None:
-        """The tripwire has gone off. Return an exception to raise in `frame`, or None."""
+    def on_request(self, frame: FrameType) -> Error | None:
+        """Answer a preemption request. Return an exception to raise in `frame`, or None."""
 
 
 class SteppedCarrier(Carrier):
@@ -137,13 +137,15 @@ class SteppedPool(Pool):
 
     def on_start(self, carrier: Carrier) -> None:
         super().on_start(carrier)
-        carrier.tripwire = Tripwire(carrier.thread_state, self._on_trip, unpatched.Mutex())
+        carrier.preemption_request = PreemptionRequest(
+            carrier.thread_state, self._on_request, unpatched.Mutex()
+        )
 
     @atomic
-    def _on_trip(self, frame: FrameType) -> Error | None:
-        return preemption.on_trip(self.carrier, frame) or self.carrier.director.on_trip(frame)
+    def _on_request(self, frame: FrameType) -> Error | None:
+        return preemption.on_request(self.carrier, frame) or self.carrier.director.on_request(frame)
 
-    def heed_binding(self) -> None:
+    def apply_binding(self) -> None:
         pass
 
     def rebalance(self) -> None:

@@ -198,10 +198,10 @@ class Task:
         if self.carrier is not None:
             self.carrier.expect_force()
 
-    def hurry(self) -> None:
+    def boost(self) -> None:
         """From any thread that is about to wait for something that this task holds."""
         if self.carrier is not None:
-            self.carrier.hurry(self)
+            self.carrier.boost(self)
 
     @atomic
     def interrupt(self, error: Error = Interrupted) -> None:
@@ -279,7 +279,7 @@ class Host:
         if self.sleeping:
             self.wake()
 
-    def hurry(self, task: Task) -> None:
+    def boost(self, task: Task) -> None:
         """From any thread: if `task` has been preempted, give it the next slice."""
 
     @atomic_step

@@ -65,8 +65,6 @@ class Waiter:
         except IndexError:
             return None
 
-    cancel = claim
-
     def resume(self, task: Task, value: object) -> None:
         """The second half of `wake`, for a waker that has claimed `task`."""
         self.value = value

@@ -82,6 +82,3 @@ def add_fast_path(
         co_qualname=code.co_qualname,
     )
     function.__code__ = atomic_step(wrapper).__code__
-
-
-put_in_front = add_fast_path

@@ -113,8 +113,8 @@ class MovableState:
         self._hooked = profile, trace, self._flag(_GENERATOR_HOOKS)
         local = _LOCAL_KEY and self._flag(_LOCAL_KEY + 1)
         self.in_use = (*self._hooked, self._flag(_DICTIONARY), local)
-        # On 3.11 the tripwire is a trace function, which stands in for the user's own.
-        self.tripwire = -1
+        # On 3.11 the preemption request is a trace function, which stands in for the user's own.
+        self.preemption_hook = -1
         self.displaced = 0
 
     def _flag(self, index: int) -> object:
@@ -164,7 +164,7 @@ class MovableState:
         pointers = []
         for index in _HOOKS:
             word, words[index] = words[index], 0
-            pointers.append(self.displaced if word == self.tripwire else word)
+            pointers.append(self.displaced if word == self.preemption_hook else word)
         if THREAD_STATE.cframe is not None:  # This clears 3.11's flag that some hook is set.
             capi.enter_tracing(self.address)
             capi.leave_tracing(self.address)
@@ -184,7 +184,7 @@ class MovableState:
 
     def _put_hooks(self, hooks: _Hooks) -> None:
         # A hook that was set on all threads is also on an idle carrier, and must not leak.
-        if self.words[TRACE_FUNCTION] not in (0, self.tripwire):
+        if self.words[TRACE_FUNCTION] not in (0, self.preemption_hook):
             set_trace(None)
         if self.words[PROFILE_FUNCTION]:
             _setprofile(None)

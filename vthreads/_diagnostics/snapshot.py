@@ -153,8 +153,8 @@ class Snapshot:
             if task.ident not in self.records and not task.done:
                 frame = parked_frame(task)
                 carrier = carrier_of(task)
-                if frame is None and carrier and carrier.tripwire and not gil_enabled():
-                    frame = carrier.tripwire.frame()
+                if frame is None and carrier and carrier.preemption_request and not gil_enabled():
+                    frame = carrier.preemption_request.frame()
                 if frame is None and task.carrier is not None:
                     yield task
                 else:

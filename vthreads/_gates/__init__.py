@@ -23,22 +23,23 @@ One call, from end to end. A virtual thread calls `library.fetch(callback)`:
 5. But say that it releases the GIL and blocks. The carrier is then sent home, which is a *hand-off*
    (`native/hand_off.c`). The call does that itself if it was slow before at this line of Python.
    Otherwise `native/watcher.c` does, within a millisecond. At home the carrier parks the calling
-   thread (`_core/shadows.py`), and runs others.
+   thread (`_core/blocking_calls/shadows.py`), and runs others.
 
 One callback, from end to end. The library now calls `callback`:
 
 6. That runs on the shadow, above the library's frames, which greenlet therefore never moves. It has
    its caller's ident, locals, context and frames, from step 4.
-7. It waits for a queue. Its host is a `ShadowHost` (`_core/shadow_host.py`), which hands the call
-   off if that has not happened yet, and then blocks the shadow as a platform thread. If it switches
-   greenlets instead, `native/greenlets.c` has seen to it that they all live on this shadow.
+7. It waits for a queue. Its host is a `ShadowHost` (`_core/blocking_calls/shadow_host.py`), which
+   hands the call off if that has not happened yet, and then blocks the shadow as a platform thread.
+   If it switches greenlets instead, `native/greenlets.c` has seen to it that they all live on this
+   shadow.
 8. It returns, and so does the library's function. The shadow wakes the parked caller, which takes
    its thread state back and returns the result. Its next call travels again.
 
 When the thread ends, its shadow ends too, and the thread waits for the C destructors
-(`_core/binding.py`). `kernel_state.py` sends the stdlib's own calls about the kernel thread to the
-right one. `native/fork.c`, `signals.c`, `handlers.c` and `keys.c` hide a carrier's travels from a
-fork, `setuid`, signal handlers and protected memory.
+(`_core/blocking_calls/binding.py`). `kernel_state.py` sends the stdlib's own calls about the kernel
+thread to the right one. `native/fork.c`, `signals.c`, `handlers.c` and `keys.c` hide a carrier's
+travels from a fork, `setuid`, signal handlers and protected memory.
 
 Three other designs fail. If the shadow's stack went to the carrier's kernel thread, a call would be
 cheaper, but signal stacks, masks, ids and forks would be another thread's. If the carrier stayed

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 
 from vthreads._cpython import patching, pointers
-from vthreads._gates import gating, pinning_calls, stand_ins
+from vthreads._gates import gating, import_hooks, pinning_calls
 from vthreads._os.binaries import loaded
 
 _FUNCTION: type = _ctypes.CFuncPtr
@@ -37,7 +37,7 @@ def _gate(kind: type) -> None:
     compiled = gating.compiled_if_possible() if _keeps_gil(kind) else gating.compiled_for("ctypes")
     if compiled:
         if path := getattr(_ctypes, "__file__", None):
-            stand_ins.install(compiled, loaded.named(path))
+            import_hooks.install(compiled, loaded.named(path))
         compiled.gate_calls(kind)
     elif not _keeps_gil(kind):
         pinning_calls.add_checkpoints(kind)

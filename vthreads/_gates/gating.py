@@ -1,6 +1,6 @@
 """Which libraries get gates, and when: those already imported at once, and others as they load.
 
-The verdict on an extension is final only once it has been imported. So what it makes meanwhile is
+An extension's classification is final only once it has been imported. So what it makes meanwhile is
 recorded, and gated afterwards. What it makes later is gated as it is made. The compiled part is
 loaded for the first library that may need it, so a program that has none pays nothing.
 """
@@ -20,7 +20,7 @@ from typing import NamedTuple
 from vthreads import _config, _native
 from vthreads._core import Pinned, atomic, current_task, lifecycle, shadows
 from vthreads._cpython import patching, pointers
-from vthreads._gates import comparisons, stand_ins, unprotected
+from vthreads._gates import comparisons, import_hooks, unprotected
 from vthreads._os import unpatched
 from vthreads._os.binaries import classification, elf, loaded
 from vthreads._os.binaries.classification import Kind
@@ -39,7 +39,7 @@ _outcome: ModuleType | str | None = None  # The compiled part, or why it is off.
 _recorded: list[object] = []
 _recorders = 0
 _made_on_creation: dict[str, list[object]] = {}  # This is by path, until the module is executed.
-_dlopen = stand_ins.linker["dlopen"]
+_dlopen = import_hooks.linker["dlopen"]
 _dlopen.restype = ctypes.c_void_p
 
 
@@ -102,7 +102,7 @@ def _load() -> ModuleType | str:
 
 
 def _has_glibc() -> bool:
-    return hasattr(stand_ins.linker, "gnu_get_libc_version")
+    return hasattr(import_hooks.linker, "gnu_get_libc_version")
 
 
 @atomic
@@ -136,15 +136,15 @@ def parts_of(extension: Library) -> list[Library]:
 
 def _enrol(name: str, path: str) -> ModuleType | None:
     """If an imported extension needs gates and can have them, let its pointers be gated."""
-    verdict = classification.of_extension(path)
-    compiled = compiled_for(name, verdict.kind) if verdict.needs_gate else None
+    found = classification.of_extension(path)
+    compiled = compiled_for(name, found.kind) if found.needs_gate else None
     for library in parts_of(loaded.named(path)) if compiled else ():
         if compiled and library not in gated:
-            gated[library] = kind = max(verdict.kind, classification.of(library).kind)
-            stand_ins.install_in_interpreter(compiled)
-            stand_ins.install(compiled, library)
+            gated[library] = kind = max(found.kind, classification.of(library).kind)
+            import_hooks.install_in_interpreter(compiled)
+            import_hooks.install(compiled, library)
             if kind is Kind.PER_THREAD:
-                stand_ins.watch_thread_locals(compiled, library)
+                import_hooks.watch_thread_locals(compiled, library)
             _add_code(compiled, library, _LOANS[kind])
     return compiled
 
@@ -188,7 +188,7 @@ def gate_built_in(module: ModuleType) -> None:
         if id(kind) not in related:
             for each in (kind, *pointers.members_of(kind)):
                 own.difference_update(pointer.address for pointer in pointers.held_by(each))
-    stand_ins.install_in_interpreter(compiled)
+    import_hooks.install_in_interpreter(compiled)
     for address in own:
         compiled.add_code(address, address + 1, _LOANS[Kind.PER_THREAD], False)
     compiled.gate([module, *pointers.descendants(classes)])
@@ -218,7 +218,7 @@ def _prepare(path: str) -> ModuleType | None:
         return None
     loaded.is_told_of_imports = True  # While gates are on, every extension comes this way.
     for library in parts_of(loaded.named(path)):
-        stand_ins.install(compiled, library)
+        import_hooks.install(compiled, library)
     return compiled
 
 

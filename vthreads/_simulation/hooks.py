@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 
 from vthreads._core import atomic, lifecycle
-from vthreads._cpython.detours import Detours, Function, Maker
+from vthreads._cpython.temporary_patches import Function, Maker, TemporaryPatches
 from vthreads._os import unpatched
 from vthreads._simulation import points, time_calls
 from vthreads._simulation.errors import Unwind
@@ -55,11 +55,11 @@ def _is_worth_logging(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], Unwind))
 
 
-_detours = Detours()
-time_calls.add_to(_detours)
-_detours.add(threading, "excepthook", _failing_the_run)
-_detours.add(adopted._AdoptedLock, "_recheck", _never_when_simulated)
-_detours.add(adopted._AdoptedRLock, "_recheck", _never_when_simulated)
+_patches = TemporaryPatches()
+time_calls.add_to(_patches)
+_patches.add(threading, "excepthook", _failing_the_run)
+_patches.add(adopted._AdoptedLock, "_recheck", _never_when_simulated)
+_patches.add(adopted._AdoptedRLock, "_recheck", _never_when_simulated)
 
 _NOTES: list[tuple[object, str, Function]] = [
     (socket.socket, "__init__", lambda outside, _, sock, *rest: outside.endpoints.add_socket(sock)),
@@ -82,20 +82,20 @@ _NOTES: list[tuple[object, str, Function]] = [
 ]
 for _owner, _names, _note in _NOTES:
     for _name in _names.split():
-        _detours.add(_owner, _name, _noting(_note))
+        _patches.add(_owner, _name, _noting(_note))
 
 _EXECUTORS_LOG = logging.getLogger("concurrent.futures")
 
 
 def _switch_on() -> None:
     time_calls.patch_datetime()
-    _detours.switch_on()
+    _patches.switch_on()
     _EXECUTORS_LOG.addFilter(_is_worth_logging)
 
 
 def _switch_off() -> None:
     _EXECUTORS_LOG.removeFilter(_is_worth_logging)
-    _detours.switch_off()
+    _patches.switch_off()
 
 
 class _Switch:

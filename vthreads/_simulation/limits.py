@@ -32,7 +32,7 @@ def too_many_turns(elapsed: float) -> str:
 
 
 class Computation:
-    """One thread's processor time since it last waited, sampled when the tripwire goes off."""
+    """One thread's processor time since it last waited, sampled at each preemption request."""
 
     __slots__ = ("_last", "_progress", "slice", "total")
 

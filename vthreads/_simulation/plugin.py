@@ -17,7 +17,7 @@ from queue import SimpleQueue
 import pytest
 
 from vthreads._core import Shield, Task
-from vthreads._cpython.detours import Function
+from vthreads._cpython.temporary_patches import Function
 from vthreads._patch import patch_all
 from vthreads._simulation import search
 from vthreads._threads import main

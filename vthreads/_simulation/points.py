@@ -18,8 +18,8 @@ from types import CodeType, FrameType
 from vthreads._concurrent import Channel, CountDownLatch
 from vthreads._core import atomic_step
 from vthreads._cpython import thread_state
-from vthreads._cpython.detours import Detours, Function
 from vthreads._cpython.patching import original
+from vthreads._cpython.temporary_patches import Function, TemporaryPatches
 from vthreads._os import unpatched
 from vthreads._simulation.run import Run, current_run
 from vthreads._simulation.users_code import is_users
@@ -74,10 +74,10 @@ def _innermost_of_users(caller: FrameType) -> FrameType:
     return frame or caller
 
 
-_detours = Detours()
+_patches = TemporaryPatches()
 for _kind, _names in _SYNCHRONISATION.items():
     for _name in _names.split():
-        _detours.add(_kind, _name, _with_point)
+        _patches.add(_kind, _name, _with_point)
 
 
 if sys.version_info >= (3, 12):
@@ -183,7 +183,7 @@ else:
     def _get_theirs(gettrace: Function) -> Function:
         return lambda: hook.theirs if isinstance(hook := gettrace(), _Tracer) else hook
 
-    _tracing = Detours()
+    _tracing = TemporaryPatches()
     _tracing.add(sys, "settrace", _set_theirs)
     _tracing.add(thread_state, "set_trace", _set_theirs)  # It installs `threading`'s hook.
     _tracing.add(sys, "gettrace", _get_theirs)
@@ -196,9 +196,9 @@ else:
 
 def switch_on() -> None:
     _watch_lines()
-    _detours.switch_on()
+    _patches.switch_on()
 
 
 def switch_off() -> None:
-    _detours.switch_off()
+    _patches.switch_off()
     _ignore_lines()

@@ -236,7 +236,7 @@ class Run:
             self.take_sightings(frame)
             raise Unwind
 
-    def on_trip(self, frame: FrameType) -> Error | None:
+    def on_request(self, frame: FrameType) -> Error | None:
         if self.carrier.task is self.carrier.idle_task:
             return None
         computation = self.current.computation = self.current.computation or limits.Computation()

@@ -1,7 +1,7 @@
 """A series of runs on one stepped carrier, and the caller's watch over it.
 
 The carrier goes from one run to the next by itself, since a hand-over between OS threads takes as
-long as a small run. The caller only arms the tripwire when a turn goes on for long.
+long as a small run. The caller only arms the preemption request when a turn goes on for long.
 """
 
 import contextvars
@@ -20,7 +20,7 @@ __tracebackhide__ = True  # pytest leaves this module's frames out of a failure.
 
 _LOOK = 0.05  # The caller looks this often at how the run is going.
 _LONGEST_STOP = 2.0  # A caller that is interrupted waits this long for the threads to unwind.
-_WHOLE_STACK = 20  # The tripwire is armed as if for so many tries.
+_WHOLE_STACK = 20  # The preemption request is armed as if for so many tries.
 
 
 def first_failure(runs: Iterator[Run]) -> Run | None:
@@ -68,9 +68,13 @@ class _Series:
     @atomic
     def _arm(self, run: Run) -> None:
         carrier = self._pool.carrier
-        if carrier.tripwire is not None and carrier.task is not carrier.idle_task:
-            carrier.tripwire.arm(_WHOLE_STACK)
-            if gil_enabled() and (frame := carrier.tripwire.frame()) and is_caught_in_one(frame):
+        if carrier.preemption_request is not None and carrier.task is not carrier.idle_task:
+            carrier.preemption_request.arm(_WHOLE_STACK)
+            if (
+                gil_enabled()
+                and (frame := carrier.preemption_request.frame())
+                and is_caught_in_one(frame)
+            ):
                 run.conclude(LimitError, limits.TOO_LONG)
                 run.take_sightings(frame)
                 break_out(carrier.idle_task.ident, Unwind)

@@ -9,7 +9,13 @@ from types import BuiltinFunctionType, MethodType
 
 from vthreads._core import atomic_step, current_director
 from vthreads._cpython import patching
-from vthreads._cpython.detours import Detours, Function, Maker, redirect, set_in_static_type
+from vthreads._cpython.temporary_patches import (
+    Function,
+    Maker,
+    TemporaryPatches,
+    redirect,
+    set_in_static_type,
+)
 from vthreads._os import unpatched
 from vthreads._simulation import limits
 from vthreads._simulation.clock import Clock
@@ -118,16 +124,16 @@ def _of_fields(count: int) -> Maker:
     return make
 
 
-def add_to(detours: Detours) -> None:
-    detours.add(unpatched, "monotonic", _for_the_runtime)
+def add_to(patches: TemporaryPatches) -> None:
+    patches.add(unpatched, "monotonic", _for_the_runtime)
     for suffix, unit in (("", _seconds), ("_ns", _nanoseconds)):
         for name, start in _STARTS.items():
-            detours.add(time, name + suffix, _reader(unit, start))
-        detours.add(time, "clock_gettime" + suffix, _reader_by_id(unit))
+            patches.add(time, name + suffix, _reader(unit, start))
+        patches.add(time, "clock_gettime" + suffix, _reader_by_id(unit))
     for name in ("gmtime", "localtime", "ctime"):
-        detours.add(time, name, _of_seconds)
-    detours.add(time, "asctime", _of_fields(0))
-    detours.add(time, "strftime", _of_fields(1))
+        patches.add(time, name, _of_seconds)
+    patches.add(time, "asctime", _of_fields(0))
+    patches.add(time, "strftime", _of_fields(1))
 
 
 def _constructor(owner: type, name: str, at: Function) -> Function:

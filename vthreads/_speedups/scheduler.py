@@ -3,9 +3,9 @@
 from functools import partial
 from types import ModuleType
 
-from vthreads._core import lingering
+from vthreads._core import spin_wait
 from vthreads._core.current import hosts
-from vthreads._core.monitor import collector, hiding
+from vthreads._core.monitor import collector, untracking
 from vthreads._core.parking_lot import ParkingLot, join
 from vthreads._core.platform_host import PlatformHost
 from vthreads._core.runtime import runtime
@@ -60,11 +60,11 @@ def start(compiled: ModuleType, objects: dict[str, object]) -> None:
         "wait": fast_wrappers.copy_of(Waiter.wait),
     }
     compiled.connect(own | objects)
-    fast_wrappers.put_in_front(carrier.Carrier.block, compiled.path("block"))
-    fast_wrappers.put_in_front(Waiter.wait, compiled.path("wait"))
-    fast_wrappers.put_in_front(join, compiled.path("join"))
+    fast_wrappers.add_fast_path(carrier.Carrier.block, compiled.path("block"))
+    fast_wrappers.add_fast_path(Waiter.wait, compiled.path("wait"))
+    fast_wrappers.add_fast_path(join, compiled.path("join"))
     carrier.chain_in_c = compiled.path("chain")
     collector.unseen = lambda callback: [partial(compiled.call_unseen, callback)]
     floating_point.mode = compiled.floating_point_mode
-    hiding.untrack = compiled.untrack
-    lingering.spin_in_c = compiled.linger
+    untracking.untrack = compiled.untrack
+    spin_wait.spin_in_c = compiled.spin

@@ -197,7 +197,7 @@ class BaseLock(metaclass=_AlsoNative):
             waiter.since = began
             enqueue(waiter)
             if (holder := self._holder()) is not None:
-                holder.hurry()
+                holder.boost()
             woken = None
             try:
                 # Withdraw before taking the lock, or its next release could be spent on us.

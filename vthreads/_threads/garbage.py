@@ -11,7 +11,7 @@ def _prepare(generation: int) -> None:
     if deferred_references.HIDDEN_WHEN_PARKED:
         hold_parked_references()
     elif generation > 0:
-        runtime.hide_from_collector()
+        runtime.untrack_parked_threads()
 
 
 def install() -> None:

@@ -135,7 +135,7 @@ def _start_and_wait(thread: Any) -> None:
         with Shield():
             waiter.wait(monotonic() + _LONGEST_START)
     finally:
-        waiter.cancel()
+        waiter.claim()
 
 
 @atomic

@@ -152,7 +152,7 @@ def _shutdown(original: Callable[[], None]) -> Callable[[], None]:
 def _heeding_limits(original: Callable[..., object]) -> Callable[..., object]:
     def set_limit(*args: object) -> object:
         earlier = original(*args)
-        runtime.heed_memory_limit()
+        runtime.apply_memory_limit()
         return earlier
 
     return set_limit

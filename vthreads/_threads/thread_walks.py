@@ -26,7 +26,7 @@ from vthreads._core import (
     parked_frame,
     runtime,
 )
-from vthreads._cpython import async_exceptions, patching, proxy, tripwire
+from vthreads._cpython import async_exceptions, patching, preemption_requests, proxy
 from vthreads._errors import Interrupted
 from vthreads._os.unpatched import is_finalizing, os
 
@@ -54,7 +54,7 @@ def _instrument_parked_code() -> None:
         while frame is not None:
             codes[id(frame.f_code)] = frame.f_code
             frame = frame.f_back
-    tripwire.instrument(codes.values())
+    preemption_requests.instrument(codes.values())
 
 
 def _also_for_parked_code(change_events: Callable[..., None]) -> Callable[..., None]:

@@ -1,8 +1,8 @@
 """Forced interrupts: when one is due, and where in a computation it may be raised.
 
-A tripwire stops a thread at backward jumps and function entries. Jumps are the better places: an
-exception at the entry of `release()` or `close()` would skip the clean-up that the call stands for.
-So entries are used only in code that does not loop, such as a recursion.
+A preemption request stops a thread at backward jumps and function entries. Jumps are the better
+places: an exception at the entry of `release()` or `close()` would skip the clean-up that the call
+stands for. So entries are used only in code that does not loop, such as a recursion.
 """
 
 import dis

@@ -1,8 +1,9 @@
 """The monitor: an OS thread that watches the carriers, and sleeps when they all do.
 
-It arms the tripwire of a carrier whose task has overrun its slice. A tripwire that stays silent
-means that no Python code is running there: the carrier is pinned, and new threads should go
-elsewhere. What is counted and logged of that is decided in `stalls.py`, which needs more proof.
+It arms the preemption request of a carrier whose task has overrun its slice. A preemption request
+that stays silent means that no Python code is running there: the carrier is pinned, and new threads
+should go elsewhere. What is counted and logged of that is decided in `stalls.py`, which needs more
+proof.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ from vthreads._core.scheduler.carrier import Carrier, PoolState
 from vthreads._core.scheduler.pool import Pool
 from vthreads._core.task import DOZING, HALTED
 from vthreads._cpython import gc_state, sections
-from vthreads._cpython.tripwire import Tripwire
+from vthreads._cpython.preemption_requests import PreemptionRequest
 from vthreads._os.unpatched import monotonic
 
 _TICK = 0.01
@@ -25,13 +26,13 @@ _SHORTEST_TICK = 0.0005
 _PINNED_AFTER = 2  # A thread must be seen at one instruction so often, a tick or so apart.
 _WHOLE_STACK = 12  # So many tries wire every caller, among which a forced interrupt seeks a loop.
 _ALONE = 0.05  # A task that keeps nobody waiting is checked only for pins, and less often.
-# Without the GIL a tripwire stops every core, which may then take milliseconds to get going. So
-# tasks that only compute take longer turns, and those end together on every carrier.
+# Without the GIL a preemption request stops every core, which may then take milliseconds to get
+# going. So tasks that only compute take longer turns, and those end together on every carrier.
 _SLICES_AMONG_PEERS, _LONGEST_BEAT = 10, 0.1
 
 
 def _due(carrier: Carrier, progress: float, now: float) -> float:
-    """When to arm the tripwire for a task that has been running since `progress`."""
+    """When to arm the preemption request for a task that has been running since `progress`."""
     time_slice = carrier.pool.settings.time_slice
     if carrier.pool.state is PoolState.EXITING or pacing.requests:
         return progress
@@ -50,22 +51,22 @@ def _due(carrier: Carrier, progress: float, now: float) -> float:
 
 
 def _look_at_bound_carriers(now: float) -> None:
-    """They are never preempted, so they need a tripwire only for an exception or a collection."""
+    """They are never preempted, so they are stopped only for an exception or a collection."""
     for carrier in bound_carrier.watched.copy():
         bound_carrier.watched.discard(carrier)  # Whoever changes the task adds it afterwards.
-        task, tripwire = carrier.task, carrier.tripwire
+        task, request = carrier.task, carrier.preemption_request
         has_exception = preemption.has_async_exception(task)
-        if tripwire is not None and (has_exception or forcing.may_come(task)):
+        if request is not None and (has_exception or forcing.may_come(task)):
             bound_carrier.watched.add(carrier)
             if has_exception or forcing.due_at(task) <= now:
-                tripwire.arm(_WHOLE_STACK)
+                request.arm(_WHOLE_STACK)
     for each in bound_carrier.alive.copy().values() if pacing.requests else ():
-        if each is not None and each.task.waiter is None and (tripwire := each.tripwire):
-            tripwire.arm(1)
+        if each is not None and each.task.waiter is None and (request := each.preemption_request):
+            request.arm(1)
 
 
 class _Overrun:
-    """A carrier with an armed tripwire."""
+    """A carrier with an armed request."""
 
     def __init__(self, progress: float) -> None:
         self.progress = progress  # It last ran Python code then, as far as we know.
@@ -100,8 +101,8 @@ class Monitor:
             _look_at_bound_carriers(now)
             for pool in self._pools():
                 for carrier in pool.carriers:
-                    if carrier.tripwire is not None:
-                        pause = min(pause, self._look_at(carrier, carrier.tripwire, now))
+                    if carrier.preemption_request is not None:
+                        pause = min(pause, self._look_at(carrier, carrier.preemption_request, now))
                 pool.rebalance()
             asleep = standby.fall_asleep(self._all_dozing)
             pause = 0 if asleep else max(pause, _SHORTEST_TICK)
@@ -111,10 +112,10 @@ class Monitor:
         """Return how soon to look again."""
         earlier = self._watches
         self._watches = {
-            carrier: earlier.get(carrier) or StallWatch(pool, carrier, carrier.tripwire)
+            carrier: earlier.get(carrier) or StallWatch(pool, carrier, carrier.preemption_request)
             for pool in self._pools()
             for carrier in pool.carriers
-            if carrier.tripwire is not None
+            if carrier.preemption_request is not None
         }
         for retired in earlier.keys() - self._watches.keys():
             earlier[retired].finish()
@@ -127,14 +128,14 @@ class Monitor:
             carrier.state is DOZING for pool in self._pools() for carrier in pool.carriers
         )
 
-    def _look_at(self, carrier: Carrier, tripwire: Tripwire, now: float) -> float:
+    def _look_at(self, carrier: Carrier, request: PreemptionRequest, now: float) -> float:
         """Return how soon to look again."""
         time_slice = carrier.pool.settings.time_slice or _TICK
         progress = max(carrier.mounted_at, carrier.answered_at)
         idle = carrier.task is carrier.idle_task or carrier.state is HALTED
         overrun = self._overruns.get(carrier)
         if overrun is not None and (idle or progress != overrun.progress):
-            self._settle(carrier, tripwire)
+            self._settle(carrier, request)
             overrun = None
         if idle:
             return time_slice
@@ -146,23 +147,23 @@ class Monitor:
             overrun = self._overruns[carrier] = _Overrun(progress)
         overrun.looks += 1
         if overrun.looks > 1 and now - overrun.looked_at >= _TICK / 2:
-            self._check_for_pin(carrier, tripwire, now)
-        tripwire.arm(overrun.looks + (_WHOLE_STACK if forced_at <= now else 0))
+            self._check_for_pin(carrier, request, now)
+        request.arm(overrun.looks + (_WHOLE_STACK if forced_at <= now else 0))
         return time_slice if overrun.looks < 3 else _TICK
 
-    def _check_for_pin(self, carrier: Carrier, tripwire: Tripwire, now: float) -> None:
+    def _check_for_pin(self, carrier: Carrier, request: PreemptionRequest, now: float) -> None:
         overrun = self._overruns[carrier]
         # Count sightings, not time: a collection or a busy machine can stop every thread at once.
-        place = tripwire.call_in_progress()
+        place = request.call_in_progress()
         overrun.sightings = overrun.sightings + 1 if place and place == overrun.place else 1
         overrun.place, overrun.looked_at = place, now
         if overrun.sightings >= _PINNED_AFTER:
             carrier.pinned = True
 
-    def _settle(self, carrier: Carrier, tripwire: Tripwire) -> None:
+    def _settle(self, carrier: Carrier, request: PreemptionRequest) -> None:
         del self._overruns[carrier]
         if not (carrier in self._watches and self._watches[carrier].is_following):
-            tripwire.disarm()
+            request.disarm()
         carrier.pinned = False
 
     def report_open_pins(self) -> None:

@@ -91,7 +91,7 @@ def _is_due(now: float) -> bool:
 
 
 def tick(now: float) -> None:
-    """The monitor calls this at each look. It then arms the tripwires while `requests` is true."""
+    """The monitor calls this at each look. It then stops threads while `requests` is true."""
     global _ticks_since_request
     if not _is_due(now):
         requests.clear()
@@ -121,7 +121,7 @@ def answer() -> None:
         return
     began, young = monotonic(), gc.get_count()[0]
     if gc.isenabled():
-        freed = _call_with_hooks(gc.collect, ())  # A tripwire's caller counts as a hook.
+        freed = _call_with_hooks(gc.collect, ())  # A preemption request's caller counts as a hook.
         _next_time = began + (monotonic() - began) / _TIME_SHARE
         _heap_size, _mostly_garbage = sys.getallocatedblocks(), 2 * freed >= young
 

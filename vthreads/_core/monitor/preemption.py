@@ -1,4 +1,4 @@
-"""Decides, on a carrier whose tripwire has gone off, whether to stop or switch out its task."""
+"""Answers a preemption request, on the carrier: whether to interrupt or switch out its task."""
 
 import _imp
 import dis
@@ -33,20 +33,20 @@ def allow_while_holding_locks() -> None:
 
 
 @atomic
-def on_trip(carrier: Carrier, frame: FrameType) -> Error | None:
+def on_request(carrier: Carrier, frame: FrameType) -> Error | None:
     """Return an exception to raise in `frame`, if another thread has asked for one."""
-    if lifecycle.is_new_child():  # The tripwire was armed in the parent.
+    if lifecycle.is_new_child():  # The preemption request was armed in the parent.
         return None
     now = carrier.answered_at = monotonic()  # Python code is running, so this is no pin.
     task = carrier.task
     forced = None
     if forcing.due_at(task) <= now and _can_stop(carrier):
         if _looks_further(frame):
-            return None  # The tripwire stays armed.
+            return None  # The preemption request stays armed.
         forced = _take_forced(task, frame, now)
     _passes.pop(get_ident(), None)
-    if carrier.tripwire is not None:
-        carrier.tripwire.disarm()
+    if carrier.preemption_request is not None:
+        carrier.preemption_request.disarm()
     carrier.halt_if_exiting()
     if forced is not None:
         return forced
@@ -65,8 +65,8 @@ def on_trip(carrier: Carrier, frame: FrameType) -> Error | None:
 
 
 @atomic
-def on_trip_alone(carrier: BoundCarrier, frame: FrameType) -> Error | None:
-    """As `on_trip`, for a task that nobody waits behind."""
+def on_request_when_bound(carrier: BoundCarrier, frame: FrameType) -> Error | None:
+    """As `on_request`, for a task that nobody waits behind."""
     if lifecycle.is_new_child():
         return None
     task, now, forced = carrier.task, monotonic(), None
@@ -76,8 +76,8 @@ def on_trip_alone(carrier: BoundCarrier, frame: FrameType) -> Error | None:
             return None
         forced = _take_forced(task, frame, now)
     _passes.pop(get_ident(), None)
-    if carrier.tripwire is not None:
-        carrier.tripwire.disarm()
+    if carrier.preemption_request is not None:
+        carrier.preemption_request.disarm()
     if forced is None and pacing.requests:
         call_out(pacing.answer)
     return forced or (_take_async_exception(task) if can_stop else None)

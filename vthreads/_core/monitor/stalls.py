@@ -1,9 +1,9 @@
 """Finds the calls that hold up a carrier, and tells them from a machine that is merely busy.
 
-A call that has released the GIL is seen at one instruction, look after look, while the tripwire
-stays silent. A call that keeps the GIL stops the monitor too, so it shows only afterwards, as the
-time that the monitor waited for the GIL. Either way the time is a lower bound: it leaves out what
-the carrier spent waiting for a core or for the GIL, and any time that the whole process stood
+A call that has released the GIL is seen at one instruction, look after look, while the preemption
+request stays silent. A call that keeps the GIL stops the monitor too, so it shows only afterwards,
+as the time that the monitor waited for the GIL. Either way the time is a lower bound: it leaves out
+what the carrier spent waiting for a core or for the GIL, and any time that the whole process stood
 still. Only the monitor's thread runs this code.
 """
 
@@ -12,13 +12,13 @@ from types import CodeType
 from typing import NamedTuple
 
 from vthreads._config import PACKAGE, gil_enabled
-from vthreads._core import shadows
+from vthreads._core.blocking_calls import shadows
 from vthreads._core.monitor.pins import SHORTEST_STALL, Stall
 from vthreads._core.scheduler.carrier import Carrier
 from vthreads._core.scheduler.pool import Pool
 from vthreads._core.task import HALTED
 from vthreads._cpython.patching import original
-from vthreads._cpython.tripwire import Tripwire
+from vthreads._cpython.preemption_requests import PreemptionRequest
 from vthreads._os import thread_usage
 from vthreads._os.thread_usage import Usage
 from vthreads._os.unpatched import get_native_id
@@ -94,12 +94,12 @@ def time_with_gil(interval: Interval, usage: Usage, turn: float) -> float:
 class StallWatch:
     """It follows one carrier."""
 
-    def __init__(self, pool: Pool, carrier: Carrier, tripwire: Tripwire) -> None:
-        self._pool, self._carrier, self._tripwire = pool, carrier, tripwire
+    def __init__(self, pool: Pool, carrier: Carrier, request: PreemptionRequest) -> None:
+        self._pool, self._carrier, self._request = pool, carrier, request
         self._whereabouts = shadows.Whereabouts(carrier.native_id, 0)
         self._totals: Usage | None = Usage()
         self._progress = 0.0  # The carrier last ran Python code then, as of the last look.
-        # The tripwire was armed with the carrier at this instruction.
+        # The preemption request was armed with the carrier at this instruction.
         self._place: tuple[CodeType, int] | None = None
         self._seconds = 0.0
         self._stall: Stall | None = None
@@ -116,7 +116,7 @@ class StallWatch:
         idle = carrier.task is carrier.idle_task or carrier.state is HALTED
         moved, self._progress = progress != self._progress, progress
         usage = self._usage() if moved or not idle else None
-        if self._place and not (idle or moved) and self._tripwire.call_in_progress() == self._place:
+        if self._place and not (idle or moved) and self._request.call_in_progress() == self._place:
             self._add(time_in_call(interval, usage), keeps_gil=False)
         else:
             self.finish()
@@ -135,15 +135,15 @@ class StallWatch:
             self.finish()
             self._close_until = interval.now + _CLOSE_FOR
         elif turn >= worth_a_tripwire and self._may_be_in_a_call(interval, usage):
-            self._place = self._tripwire.call_in_progress()
+            self._place = self._request.call_in_progress()
             if self._place:
-                self._tripwire.arm(2)
+                self._request.arm(2)
                 # This call may end before it is proved long, so look closely for the next one.
                 if turn >= SHORTEST_STALL and not self._place[0].co_filename.startswith(PACKAGE):
                     self._close_until = interval.now + _CLOSE_FOR
 
     def _may_be_in_a_call(self, interval: Interval, usage: Usage | None) -> bool:
-        """A tripwire slows the code that it is set on, so Python code should not get one."""
+        """A request slows the code that it is set on, so Python code should not get one."""
         if self._carrier.pinned or (gil_enabled() and not interval.contended):
             return True
         return (
@@ -153,14 +153,14 @@ class StallWatch:
     def _add(self, seconds: float, keeps_gil: bool) -> None:
         self._seconds += seconds
         if self._stall is None and self._seconds >= SHORTEST_STALL:
-            frames = self._tripwire.stack(_FRAMES)
+            frames = self._request.stack(_FRAMES)
             self._stall = Stall(self._pool, self._carrier, frames, keeps_gil)
         if self._stall is not None:
             self._stall.has_lasted(self._seconds)
 
     def finish(self) -> None:
         if self._place is not None:
-            self._tripwire.disarm()
+            self._request.disarm()
         if self._stall is not None:
             self._stall.ends()
         self._place, self._stall, self._seconds = None, None, 0.0

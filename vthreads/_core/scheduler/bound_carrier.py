@@ -28,13 +28,13 @@ from vthreads._core.task import GONE, STARTED, Task
 from vthreads._cpython import sections
 from vthreads._cpython.async_exceptions import Error
 from vthreads._cpython.patching import built_in
+from vthreads._cpython.preemption_requests import PreemptionRequest
 from vthreads._cpython.sections import atomic_step, call_out
 from vthreads._cpython.thread_state import MovableState
-from vthreads._cpython.tripwire import Tripwire
 from vthreads._os import thread_limit, unpatched
 from vthreads._os.unpatched import get_ident
 
-OnTrip = Callable[["BoundCarrier", FrameType], Error | None]
+OnRequest = Callable[["BoundCarrier", FrameType], Error | None]
 
 # Any thread may change these.
 cause: str | None = None  # This is the first library to have asked for real threads.
@@ -55,14 +55,14 @@ def is_in_effect() -> bool:
 
 
 class BoundCarrier(PlatformHost):
-    __slots__ = ("_os_thread", "name", "pool", "tripwire")
+    __slots__ = ("_os_thread", "name", "pool", "preemption_request")
 
     def __init__(self, task: Task, pool: CarrierPool, os_thread: list[object]) -> None:
         super().__init__(task)
         self.cooperative = 1
         self.pool, self._os_thread = pool, os_thread
         self.name = f"bound-{next(_names)}"
-        self.tripwire: Tripwire | None = None
+        self.preemption_request: PreemptionRequest | None = None
 
     def expect_force(self) -> None:
         watched.add(self)
@@ -75,7 +75,7 @@ class BoundCarrier(PlatformHost):
             self._os_thread[0].join()  # type: ignore[attr-defined]
 
 
-def start(task: Task, pool: CarrierPool, on_trip: OnTrip) -> None:
+def start(task: Task, pool: CarrierPool, on_request: OnRequest) -> None:
     """Give a queued task its OS thread, or raise RuntimeError. Call it inside a section."""
     chosen = _config.setting("max_shadows")
     os_thread: list[object] = []
@@ -86,7 +86,7 @@ def start(task: Task, pool: CarrierPool, on_trip: OnTrip) -> None:
         try:
             if len(alive) > thread_limit.most_threads():
                 raise RuntimeError("the process would run out of memory mappings")
-            os_thread.append(_start_os_thread(partial(_run, task, pool, os_thread, on_trip)))
+            os_thread.append(_start_os_thread(partial(_run, task, pool, os_thread, on_request)))
         except (RuntimeError, MemoryError) as error:
             raise _refusal("the system allows no more. Raise its limit") from error
     except BaseException:
@@ -104,12 +104,14 @@ def _refusal(limit: str) -> RuntimeError:
 
 
 @atomic_step
-def _run(task: Task, pool: CarrierPool, os_thread: list[object], on_trip: OnTrip) -> None:
+def _run(task: Task, pool: CarrierPool, os_thread: list[object], on_request: OnRequest) -> None:
     """The life of the OS thread, which is one section but for the task's own code."""
     sections.stay_inside()
     carrier = hosts[get_ident()] = alive[task] = BoundCarrier(task, pool, os_thread)
     state = MovableState()
-    carrier.tripwire = Tripwire(state, partial(on_trip, carrier), unpatched.Mutex())
+    carrier.preemption_request = PreemptionRequest(
+        state, partial(on_request, carrier), unpatched.Mutex()
+    )
     task.carrier, task.state = carrier, STARTED
     if task.scopes or task.interruption is not None or _config.FREE_THREADED:
         carrier.expect_force()  # Without the GIL, the monitor must also wake to time collections.
@@ -122,8 +124,8 @@ def _run(task: Task, pool: CarrierPool, os_thread: list[object], on_trip: OnTrip
     state.clear_hooks()
     call_out(ending.let_go, task, getcurrent(), state)
     exit_if_forked(carrier, task)
-    carrier.tripwire.close()
-    carrier.tripwire = carrier.bell_group = None  # The task still names its carrier.
+    carrier.preemption_request.close()
+    carrier.preemption_request = carrier.bell_group = None  # The task still names its carrier.
     carrier.state = GONE
     del task.registry[task.ident], alive[task]
     task.finish()

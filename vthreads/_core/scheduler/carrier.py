@@ -22,7 +22,7 @@ from typing import NoReturn, Protocol
 from greenlet import getcurrent, greenlet
 
 from vthreads._config import PoolSettings
-from vthreads._core import lifecycle, lingering, notices
+from vthreads._core import lifecycle, notices, spin_wait
 from vthreads._core.current import hosts
 from vthreads._core.monitor import collector
 from vthreads._core.monitor.standby import standby
@@ -34,9 +34,9 @@ from vthreads._core.scheduler.timers import Timers
 from vthreads._core.task import ACTIVE, DONE, DOZING, GONE, HALTED, STARTED, Host, Task, Wait
 from vthreads._cpython import gc_heads, gc_state, sections
 from vthreads._cpython.fast_wrappers import DECLINED
+from vthreads._cpython.preemption_requests import PreemptionRequest
 from vthreads._cpython.sections import INSIDE, atomic_step, call_out
 from vthreads._cpython.thread_state import MovableState
-from vthreads._cpython.tripwire import Tripwire
 from vthreads._os import floating_point, unpatched
 from vthreads._os.unpatched import get_ident, get_native_id, monotonic, os
 
@@ -111,7 +111,7 @@ class Carrier(Host):
         "thread_state",
         "timers",
         "top_of_stack",
-        "tripwire",
+        "preemption_request",
     )
 
     def __init__(self, pool: CarrierPool, name: str) -> None:
@@ -135,7 +135,7 @@ class Carrier(Host):
         self.native_id = get_native_id()  # This becomes the carrier's own once it runs.
         # The monitor reads these, and owns `pinned`.
         self.mounted_at = self.answered_at = monotonic()
-        self.tripwire: Tripwire | None = None
+        self.preemption_request: PreemptionRequest | None = None
         self.pinned = False
 
     def wake(self) -> bool:
@@ -145,8 +145,8 @@ class Carrier(Host):
         self.reactor.poller.bell.ring()
         return True
 
-    def hurry(self, task: Task) -> None:
-        self.queues.preempted.hurry(task)
+    def boost(self, task: Task) -> None:
+        self.queues.preempted.boost(task)
 
     def halt_if_exiting(self) -> None:
         """Never want the GIL again. During exit that would end the OS thread, and a greenlet's
@@ -438,7 +438,7 @@ class Carrier(Host):
 
     def _idle(self, timeout: float | None) -> bool:
         """Steal, or sleep until there is work. Return False to retire."""
-        if lingering.as_carrier():
+        if spin_wait.as_carrier():
             return True
         reactor = self.reactor
         self.sleeping = True

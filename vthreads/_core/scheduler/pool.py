@@ -12,16 +12,16 @@ from typing import Protocol
 
 from vthreads import _config
 from vthreads._core import notices
+from vthreads._core.blocking_calls.compensation import Compensators
 from vthreads._core.monitor import preemption
 from vthreads._core.monitor.standby import standby
 from vthreads._core.scheduler import bound_carrier, memory
 from vthreads._core.scheduler.carrier import Carrier, PoolState
-from vthreads._core.scheduler.compensation import Compensators
-from vthreads._core.scheduler.frugal import make_frugal
+from vthreads._core.scheduler.low_memory import enter_low_memory_mode
 from vthreads._core.task import GONE, NEW, QUEUED, Host, Task
 from vthreads._cpython import interpreter
+from vthreads._cpython.preemption_requests import PreemptionRequest
 from vthreads._cpython.sections import atomic
-from vthreads._cpython.tripwire import Tripwire
 from vthreads._os import floating_point, unpatched
 from vthreads._os.unpatched import monotonic
 
@@ -53,7 +53,7 @@ class Pool:
         # For each kind of work that has pinned, so many more tasks get carriers of their own.
         self.pinning_targets: dict[object, int] = {}
         self.quota = 0  # While no registry is this long, `max_threads` is far away.
-        self.frugal = False  # Memory has been seen to have a limit.
+        self.has_memory_limit = False  # Memory has been seen to have a limit.
         self.binds_tasks = False  # Each task gets a `BoundCarrier`.
         self._turn = itertools.count()
         self._names = itertools.count()
@@ -68,14 +68,14 @@ class Pool:
             if not self.carriers:
                 self._owner.forget(self)
             raise
-        self.heed_memory_limit()
-        self.heed_binding()
+        self.apply_memory_limit()
+        self.apply_binding()
 
-    def heed_memory_limit(self) -> None:
-        if self.frugal or memory.is_limited():
-            self.frugal, self.quota = True, 0
+    def apply_memory_limit(self) -> None:
+        if self.has_memory_limit or memory.is_limited():
+            self.has_memory_limit, self.quota = True, 0
             for carrier in self.carriers:
-                make_frugal(carrier)
+                enter_low_memory_mode(carrier)
 
     @property
     def closed(self) -> bool:
@@ -129,14 +129,14 @@ class Pool:
         if not self.binds_tasks:
             return self._hand(task, carrier)
         try:
-            bound_carrier.start(task, self, preemption.on_trip_alone)
+            bound_carrier.start(task, self, preemption.on_request_when_bound)
         except BaseException:
             del registry[task.ident]
             task.state = NEW
             task.wake_joiners()
             raise
 
-    def heed_binding(self) -> None:
+    def apply_binding(self) -> None:
         """If threads are now to be bound from birth, that includes those that are queued."""
         self.binds_tasks = bound_carrier.is_in_effect()
         if self.binds_tasks:
@@ -144,7 +144,7 @@ class Pool:
             for carrier in self.carriers:
                 for task in _drain(carrier):
                     try:
-                        bound_carrier.start(task, self, preemption.on_trip_alone)
+                        bound_carrier.start(task, self, preemption.on_request_when_bound)
                     except RuntimeError:  # It is too late to refuse it.
                         self._hand(task, carrier)
 
@@ -160,7 +160,7 @@ class Pool:
         if self.closed:
             raise RuntimeError("can't start new thread: its scheduler is closed")
         self._owner.check_room()
-        if self.frugal:
+        if self.has_memory_limit:
             queued = sum(len(carrier.queues.unstarted) for carrier in self.carriers)
             if not memory.has_room_for_threads(queued + 1):
                 raise RuntimeError("can't start new thread: the process is at its memory limit")
@@ -208,8 +208,8 @@ class Pool:
         carrier = Carrier(self, f"{kind}-{next(self._names)}")
         if kind == "spare" and self.regular:
             carrier.registry = self.regular[0].registry
-        if self.frugal:
-            make_frugal(carrier)
+        if self.has_memory_limit:
+            enter_low_memory_mode(carrier)
         with self.mutex:
             try:
                 unpatched.start_muted_thread(carrier.run, ())
@@ -229,14 +229,16 @@ class Pool:
     # A carrier calls these.
 
     def on_start(self, carrier: Carrier) -> None:
-        on_trip = partial(preemption.on_trip, carrier)
-        carrier.tripwire = Tripwire(carrier.thread_state, on_trip, unpatched.Mutex())
+        on_request = partial(preemption.on_request, carrier)
+        carrier.preemption_request = PreemptionRequest(
+            carrier.thread_state, on_request, unpatched.Mutex()
+        )
         with self.mutex:  # By now `carriers` lists it, so the monitor stays awake for it.
             standby.wake()
 
     def on_end(self, carrier: Carrier) -> None:
-        if carrier.tripwire is not None:
-            carrier.tripwire.close()
+        if carrier.preemption_request is not None:
+            carrier.preemption_request.close()
         with self.mutex:
             self.carriers = tuple(other for other in self.carriers if other is not carrier)
             self._idle_since.pop(carrier, None)
@@ -284,7 +286,7 @@ class Pool:
 
     def rebalance(self) -> None:
         """Keep unstarted tasks away from pinned carriers, and wake idle ones to steal."""
-        self.heed_memory_limit()  # Another process may have set one.
+        self.apply_memory_limit()  # Another process may have set one.
         pinned = [carrier for carrier in self.carriers if carrier.pinned]
         if pinned or self.open != self.regular:
             self._replace_pinned()

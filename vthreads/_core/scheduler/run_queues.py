@@ -51,7 +51,7 @@ class Preempted(OrderedDict[Task, None]):
         self[task] = None
         self._by_age.setdefault(task, 0)
 
-    def hurry(self, task: Task) -> None:
+    def boost(self, task: Task) -> None:
         """From any thread: `task` holds something that another thread is waiting for."""
         if task in self:
             self._awaited.add(task)

@@ -180,7 +180,7 @@ static inline size_t scatter(uint64_t key, int bits) {
     return key * UINT64_C(0x9E3779B97F4A7C15) >> (64 - bits);
 }
 
-/* What Python has provided. See `vthreads/_core/shadows.py`. */
+/* What Python has provided. See `vthreads/_core/blocking_calls/shadows.py`. */
 typedef struct {
     PyObject *hosts, *interrupt_due, *park, *take_turn, *finish, *inherit, *await_end, *adopt_child;
     Py_ssize_t most_in_use;  /* `max_shadows`; if it is 0, no thread is bound */
@@ -193,7 +193,8 @@ typedef struct {
 
 /* The attributes of the runtime's objects that are used here, and the key of a thread's claim. */
 typedef struct {
-    PyObject *task, *carrier, *ready, *thread_state, *tripwire, *displaced, *interruption, *scopes;
+    PyObject *task, *carrier, *ready, *thread_state, *preemption_hook, *displaced, *interruption,
+        *scopes;
     PyObject *shadow, *kernel_settings, *claim;
 } Names;
 

@@ -1,6 +1,6 @@
 /* Standing in for some of the CPython functions that a library imports, by changing the library's
    pointers to them. That is how we learn that it releases the GIL, or has made a class or a
-   callable, which it may do at any time. `_gates/stand_ins.py` says which functions. */
+   callable, which it may do at any time. `_gates/import_hooks.py` says which functions. */
 #include "slots.h"
 
 static PyObject *recorded; /* a list of what has been made during an import, or else NULL */

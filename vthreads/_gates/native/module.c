@@ -1,5 +1,5 @@
-/* The module, and its self-test. `vthreads/_core/shadows.py` and the modules of `vthreads/_gates`
-   are its only users. */
+/* The module, and its self-test. `vthreads/_core/blocking_calls/shadows.py` and the modules of
+   `vthreads/_gates` are its only users. */
 #include "gates.h"
 
 #include <structmember.h>
@@ -77,9 +77,9 @@ static PyObject *start(PyObject *Py_UNUSED(module), PyObject *args) {
     interpreter = PyInterpreterState_Get();
     if (PyType_Ready(&BindingType) || !(shadows_by_ident = PyDict_New()))
         return NULL;
-    const char *words[] = {"task",     "carrier",         "ready",          "thread_state",
-                           "tripwire", "displaced",       "interruption",   "scopes",
-                           "shadow",   "kernel_settings", "vthreads.shadow"};
+    const char *words[] = {
+        "task",         "carrier", "ready",  "thread_state",    "preemption_hook", "displaced",
+        "interruption", "scopes",  "shadow", "kernel_settings", "vthreads.shadow"};
     for (size_t index = 0; index < Py_ARRAY_LENGTH(words); index++) {
         if (!(((PyObject **)&names)[index] = PyUnicode_InternFromString(words[index])))
             return NULL;

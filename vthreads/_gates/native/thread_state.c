@@ -32,15 +32,15 @@ void state_renumber(PyThreadState *state) {
 }
 
 #if PY_MINOR_VERSION == 11
-/* While a carrier's tripwire is armed it stands in for the trace function. It must stay with the
-   carrier, and the function that it has displaced must go with the thread. */
+/* An armed preemption request takes the place of the trace function. It must stay
+   with the carrier, and the function that it has displaced must go with the thread. */
 static void swap_trace_function(PyObject *task, PyThreadState *caller, PyThreadState *shadow) {
     if (caller->c_tracefunc) {
         PyObject *error[3];
         PyErr_Fetch(&error[0], &error[1], &error[2]);
         PyObject *record = peek(peek(task, names.carrier), names.thread_state);
-        PyObject *tripwire = peek(record, names.tripwire);
-        bool armed = tripwire && PyLong_AsVoidPtr(tripwire) == caller->c_tracefunc;
+        PyObject *preemption_hook = peek(record, names.preemption_hook);
+        bool armed = preemption_hook && PyLong_AsVoidPtr(preemption_hook) == caller->c_tracefunc;
         PyObject *incoming = armed ? PyLong_FromVoidPtr(shadow->c_tracefunc) : NULL;
         if (incoming) {
             shadow->c_tracefunc = PyLong_AsVoidPtr(peek(record, names.displaced));

@@ -1,9 +1,9 @@
-"""One verdict on each loaded library: what it may keep for the OS thread that calls it.
+"""Classifies each loaded library by what it may keep for the OS thread that calls it.
 
-Preemption, gates and `vthreads doctor` all go by this verdict. It rests on the symbols that a
-library imports, and takes in the libraries that it links or whose capsules it has imported. A
+Preemption, gates and `vthreads doctor` all go by this classification. It rests on the symbols that
+a library imports, and takes in the libraries that it links or whose capsules it has imported. A
 library that cannot be read, or that can reach code which none of those shows, is assumed to keep
-state. The few libraries in `_KNOWN` are judged by name. Nothing here parks or takes a lock.
+state. The few libraries in `_KNOWN` are classified by name. Nothing here parks or takes a lock.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ class Kind(enum.IntEnum):
     PER_THREAD = enum.auto()  # needs the same OS thread for all of a thread's calls
 
 
-class Verdict(NamedTuple):
+class Classification(NamedTuple):
     kind: Kind
     reason: str  # completes a sentence that begins with the library's name
 
@@ -48,27 +48,29 @@ _INTERPRETER = re.compile(r"libpython\d|libffi[-.]")
 
 # The calls of standard modules that wait are in `_adapters/known_calls.py`, which needs no gates.
 # These modules also call back from inside a library, which may be linked into them.
-_AROUND_A_LIBRARY = Verdict(Kind.ADAPTED, "is a standard module around another library")
+_AROUND_A_LIBRARY = Classification(Kind.ADAPTED, "is a standard module around another library")
 _STANDARD_MODULES = {
     "_sqlite3": _AROUND_A_LIBRARY,
     "_ssl": _AROUND_A_LIBRARY,
     "readline": _AROUND_A_LIBRARY,
-    "_tkinter": Verdict(Kind.PER_THREAD, "ties each Tcl interpreter to the OS thread that made it"),
+    "_tkinter": Classification(
+        Kind.PER_THREAD, "ties each Tcl interpreter to the OS thread that made it"
+    ),
 }
-_PLAIN_STANDARD_MODULE = Verdict(Kind.INTERPRETER, "is a standard module")
+_PLAIN_STANDARD_MODULE = Classification(Kind.INTERPRETER, "is a standard module")
 
-_PARKS = Verdict(Kind.ADAPTED, "parks when it waits for the server")
-_KEEPS_NOTHING = Verdict(Kind.PER_CALL, "is known to keep nothing between calls")
+_PARKS = Classification(Kind.ADAPTED, "parks when it waits for the server")
+_KEEPS_NOTHING = Classification(Kind.PER_CALL, "is known to keep nothing between calls")
 # By the end of the path of the directory that holds the extension. Read a library's source before
 # listing it, with that of all it links: a wrong entry lets threads see each other's state.
 _KNOWN = {
-    "/greenlet": Verdict(Kind.INTERPRETER, "is what vthreads switches threads with"),
-    "/vthreads/_native": Verdict(Kind.INTERPRETER, "is part of vthreads"),
-    "/psutil": Verdict(Kind.ADAPTED, "is called by vthreads itself"),
+    "/greenlet": Classification(Kind.INTERPRETER, "is what vthreads switches threads with"),
+    "/vthreads/_native": Classification(Kind.INTERPRETER, "is part of vthreads"),
+    "/psutil": Classification(Kind.ADAPTED, "is called by vthreads itself"),
     "/psycopg2": _PARKS,
     "/psycopg_binary": _PARKS,
     "/psycopg_c": _PARKS,
-    "/wrapt": Verdict(Kind.STATELESS, "is known to be a plain wrapper"),
+    "/wrapt": Classification(Kind.STATELESS, "is known to be a plain wrapper"),
     # Its codecs hold their locks only during a call, and Pillow has no thread-locals of its own.
     "/PIL": _KEEPS_NOTHING,
     # NumPy's thread-locals are scratch space and caches. `errstate` is in a context variable, or
@@ -156,30 +158,31 @@ _ALL_EVIDENCE = frozenset(name for *_, symbols in _SYMBOL_SETS for name in symbo
 _USED_BY_CYTHON = frozenset({"PyMemoryView_FromMemory"})
 _CAPSULE_CALLS = ("PyCapsule_Import", "PyCapsule_GetPointer")
 _MODULE_MAKERS = ("PyModule_Create2", "PyModuleDef_Init")
-_IMPORTS_LATER = Verdict(Kind.PER_THREAD, "may import another library's capsule at any time")
+_IMPORTS_LATER = Classification(Kind.PER_THREAD, "may import another library's capsule at any time")
 
-_verdicts: dict[Library, Verdict] = {}
-
-
-def of(library: Library) -> Verdict:
-    return _verdicts.get(library) or _judge(library, ())
+_classified: dict[Library, Classification] = {}
 
 
-def of_extension(path: str) -> Verdict:
-    """The verdict on an extension module whose import has finished.
+def of(library: Library) -> Classification:
+    return _classified.get(library) or _classify(library, ())
 
-    It is judged again unless the verdict cannot get worse, since it may have imported capsules.
+
+def of_extension(path: str) -> Classification:
+    """The classification of an extension module whose import has finished.
+
+    It is classified again unless the classification cannot get worse, since it may have imported
+    capsules.
     """
     library = loaded.named(path)
-    earlier = _verdicts.get(library)
-    verdict = earlier if earlier and earlier.kind is Kind.PER_THREAD else _judge(library, ())
-    if verdict.kind is not Kind.PER_THREAD and not _by_name(library) and _imports_later(library):
-        verdict = _verdicts[library] = _IMPORTS_LATER
-    return verdict
+    earlier = _classified.get(library)
+    found = earlier if earlier and earlier.kind is Kind.PER_THREAD else _classify(library, ())
+    if found.kind is not Kind.PER_THREAD and not _by_name(library) and _imports_later(library):
+        found = _classified[library] = _IMPORTS_LATER
+    return found
 
 
-def of_standard_module(name: str) -> Verdict:
-    """The verdict on a module of CPython's own, by its name or that of its file."""
+def of_standard_module(name: str) -> Classification:
+    """The classification of a module of CPython's own, by its name or that of its file."""
     return _STANDARD_MODULES.get(name.partition(".")[0], _PLAIN_STANDARD_MODULE)
 
 
@@ -205,7 +208,7 @@ def _imports_later(library: Library) -> bool:
 
 
 def forecast(path: str) -> Kind:
-    """The worst that the verdict can be on an extension that is loaded, but not yet imported."""
+    """The worst that the classification can be on an extension that is loaded, but not yet imported."""
     return _forecast(loaded.named(path))
 
 
@@ -222,26 +225,27 @@ def is_runtime(name: str) -> bool:
     return bool(_SYSTEM.match(name) or _INTERPRETER.match(name))
 
 
-def _judge(library: Library, dependents: tuple[Library, ...]) -> Verdict:
-    """`dependents` are the libraries whose verdicts wait for this one."""
+def _classify(library: Library, dependents: tuple[Library, ...]) -> Classification:
+    """`dependents` are the libraries whose classifications wait for this one."""
     try:
-        verdict = _by_name(library) or _by_contents(library, dependents)
+        found = _by_name(library) or _by_contents(library, dependents)
     except elf.ElfError as error:
-        verdict = Verdict(Kind.PER_THREAD, f"may keep state, for all that is known: {error}")
-    # In a circle of links, a verdict below the worst may have left out one of the dependents.
-    if not dependents or verdict.kind not in (Kind.STATELESS, Kind.PER_CALL):
-        _verdicts[library] = verdict
-    return verdict
+        found = Classification(Kind.PER_THREAD, f"may keep state, for all that is known: {error}")
+    # In a circle of links, a classification below the worst may have left out one of the
+    # dependents.
+    if not dependents or found.kind not in (Kind.STATELESS, Kind.PER_CALL):
+        _classified[library] = found
+    return found
 
 
 @functools.cache
-def _by_name(library: Library) -> Verdict | None:
+def _by_name(library: Library) -> Classification | None:
     if _SYSTEM.match(library.name):
-        return Verdict(Kind.SYSTEM, "is part of the C runtime")
+        return Classification(Kind.SYSTEM, "is part of the C runtime")
     if library.directory.endswith("/lib-dynload"):
         return of_standard_module(library.name)
     if _INTERPRETER.match(library.name) or library is loaded.holding_interpreter():
-        return Verdict(Kind.INTERPRETER, "is part of the interpreter")
+        return Classification(Kind.INTERPRETER, "is part of the interpreter")
     if library.directory.endswith("/numpy/_core") and _numpy_keeps_state():
         return None
     return next((known for end, known in _KNOWN.items() if library.directory.endswith(end)), None)
@@ -253,40 +257,40 @@ def _numpy_keeps_state() -> bool:
     return not isinstance(version, str) or version.startswith(_NUMPY_WITH_STATE)
 
 
-def _by_contents(library: Library, dependents: tuple[Library, ...]) -> Verdict:
+def _by_contents(library: Library, dependents: tuple[Library, ...]) -> Classification:
     described = library.read()
-    verdict = _by_symbols_and_links(library, dependents)
+    found = _by_symbols_and_links(library, dependents)
     if described.imports.isdisjoint(_CAPSULE_CALLS):
-        return verdict
+        return found
     for kind in (Kind.PER_THREAD, Kind.PER_CALL):
-        if verdict.kind < kind:
+        if found.kind < kind:
             makers = pointer_search.pointed_into(library, _capsule_makers(kind))
-            verdict = _take_in(
-                verdict, "imports a capsule of", makers, (*dependents, library), kind
-            )
-    return verdict
+            found = _take_in(found, "imports a capsule of", makers, (*dependents, library), kind)
+    return found
 
 
-def _by_symbols_and_links(library: Library, dependents: tuple[Library, ...]) -> Verdict:
+def _by_symbols_and_links(library: Library, dependents: tuple[Library, ...]) -> Classification:
     described = library.read()
     links = _linked_by(described)
     return _take_in(_by_symbols(described), "links", links, (*dependents, library), Kind.PER_THREAD)
 
 
 def _take_in(
-    verdict: Verdict,
+    found: Classification,
     relation: str,
     others: Iterator[Library],
     dependents: tuple[Library, ...],
     worst: Kind,
-) -> Verdict:
-    """The worse of `verdict` and those on `others`, of which none can be worse than `worst`."""
-    while verdict.kind < worst and (other := next(others, None)):
+) -> Classification:
+    """The worst of `found` and the classifications of `others`, which are at most `worst`."""
+    while found.kind < worst and (other := next(others, None)):
         if other not in dependents:
-            theirs = _verdicts.get(other) or _judge(other, dependents)
-            if theirs.kind > verdict.kind:
-                verdict = Verdict(theirs.kind, f"{relation} {other.name}, which {theirs.reason}")
-    return verdict
+            theirs = _classified.get(other) or _classify(other, dependents)
+            if theirs.kind > found.kind:
+                found = Classification(
+                    theirs.kind, f"{relation} {other.name}, which {theirs.reason}"
+                )
+    return found
 
 
 def _linked_by(described: elf.Elf) -> Iterator[Library]:
@@ -299,7 +303,7 @@ def _linked_by(described: elf.Elf) -> Iterator[Library]:
 
 def _capsule_makers(kind: Kind) -> Iterator[Library]:
     """Those that may be of this kind. The judged ones come first, and usually spare the rest."""
-    judged = _verdicts.copy()
+    judged = _classified.copy()
     known = [each for each, found in judged.items() if found.kind is kind and _makes_capsules(each)]
     yield from known
     loaded_now = loaded.with_every_extension()
@@ -319,7 +323,7 @@ def _kind_without_capsules(library: Library) -> Kind:
 
 @functools.cache
 def _makes_capsules(library: Library) -> bool:
-    if (verdict := _by_name(library)) and not verdict.needs_gate:
+    if (found := _by_name(library)) and not found.needs_gate:
         return False
     try:
         return "PyCapsule_New" in library.read().imports
@@ -327,13 +331,13 @@ def _makes_capsules(library: Library) -> bool:
         return False
 
 
-def _by_symbols(described: elf.Elf) -> Verdict:
+def _by_symbols(described: elf.Elf) -> Classification:
     if described.has_thread_locals:
-        return Verdict(Kind.PER_THREAD, "has thread-local variables")
+        return Classification(Kind.PER_THREAD, "has thread-local variables")
     suspects = described.imports & _ALL_EVIDENCE
     if described.is_cython:
         suspects -= _USED_BY_CYTHON
     for kind, meaning, symbols in _SYMBOL_SETS:
         if found := suspects & symbols:
-            return Verdict(kind, f"{meaning} ({min(found)})")
-    return Verdict(Kind.STATELESS, "keeps the GIL, and uses no thread-locals or locks")
+            return Classification(kind, f"{meaning} ({min(found)})")
+    return Classification(Kind.STATELESS, "keeps the GIL, and uses no thread-locals or locks")

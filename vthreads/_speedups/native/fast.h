@@ -173,8 +173,8 @@ int unlock_reentrant(PyObject *lock, PyObject *task);
 bool is_in_usual_mode(void);
 PyObject *floating_point_mode(PyObject *module, PyObject *nothing);
 
-/* linger.c */
-PyObject *linger(PyObject *module, PyObject *seconds);
+/* spin.c */
+PyObject *spin(PyObject *module, PyObject *seconds);
 
 /* guard.c */
 PyObject *call_guarded(PyObject *method, bool counts_lines, PyObject *const *args, size_t count);

@@ -273,7 +273,7 @@ static PyMethodDef functions[] = {
     {"untrack", untrack, METH_VARARGS, "As in `_cpython/tracking.py`."},
     {"call_unseen", (PyCFunction)(void *)call_unseen, METH_FASTCALL, "Call with hooks off."},
     {"floating_point_mode", floating_point_mode, METH_NOARGS, "As in `_os/floating_point.py`."},
-    {"linger", linger, METH_O, "linger(seconds): spin until another thread calls this too."},
+    {"spin", spin, METH_O, "spin(seconds): spin until another thread calls this too."},
     {0},
 };
 

@@ -115,8 +115,9 @@ static int switch_away(const Caller *caller, PyObject *waiter, PyObject *deadlin
         PyObject *args[] = {PEEK(carrier, Carrier_timers), deadline, waiter};
         if (discard(PyObject_VectorcallMethod(name.add, args, 3, NULL)) < 0)
             return -1;
-        /* While that Python ran, the monitor may have armed the tripwire or a collection may have
-           begun. The Python switches then, and is given no deadline, as the timer is set. */
+        /* While that Python ran, the monitor may have armed the preemption request or a collection
+           may have begun. The Python switches then, and is given no deadline, as the timer is set.
+         */
         args[0] = carrier, args[1] = waiter, args[2] = Py_None;
         if (must_decline(state))
             return discard(PyObject_VectorcallMethod(name.block, args, 3, NULL));

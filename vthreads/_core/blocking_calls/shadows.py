@@ -16,10 +16,11 @@ from types import ModuleType
 from typing import NamedTuple
 
 from vthreads import _config
-from vthreads._core import binding, current, forking, lifecycle
+from vthreads._core import current, forking, lifecycle
+from vthreads._core.blocking_calls import binding
+from vthreads._core.blocking_calls.shadow_host import CallSite, ShadowHost
 from vthreads._core.cancellation import checkpoint, is_clean_up
 from vthreads._core.current import hosts
-from vthreads._core.shadow_host import CallSite, ShadowHost
 from vthreads._core.task import Host, Task
 from vthreads._cpython import callees, sections, signals
 from vthreads._cpython.sections import atomic

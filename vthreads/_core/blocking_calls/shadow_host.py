@@ -85,7 +85,7 @@ class ShadowHost(PlatformHost):
         waiter.deadline = monotonic() + (timeout or _RECHECK) if holds or timeout else None
         if timeout or not (self.finished or self.recalled or holds != self._must_hold()):
             host.block(waiter, waiter.deadline)
-        waiter.cancel()
+        waiter.claim()
         waiter.on = None  # The two would otherwise be left to the collector.
 
     # The shadow calls the rest.

@@ -16,7 +16,7 @@ from vthreads._cpython.sections import atomic
 from vthreads._cpython.tracking import is_tracked, track
 from vthreads._os.unpatched import gc
 
-MULTITUDE = 20_000  # Fewer threads than this add little to a collection.
+MANY_THREADS = 20_000  # Fewer threads than this add little to a collection.
 
 untrack = tracking.untrack  # The compiled part replaces it with a quicker one.
 
@@ -26,7 +26,7 @@ def _is_waiter(each: object) -> bool:
 
 
 @atomic
-def hide_young_waits() -> None:
+def untrack_young_waits() -> None:
     if FREE_THREADED:  # That collector walks the whole heap, whatever is tracked.
         return
     for each in chain(gc.get_objects(0), gc.get_objects(1)):

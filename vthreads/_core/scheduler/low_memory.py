@@ -4,8 +4,8 @@ It is a class of its own so that the usual carrier's switch stays as short as it
 fast paths, which know only that one, stand aside.
 """
 
+from vthreads._core.blocking_calls.compensation import BlockingCall
 from vthreads._core.scheduler.carrier import Carrier
-from vthreads._core.scheduler.compensation import BlockingCall
 from vthreads._core.scheduler.memory import Reserve
 from vthreads._core.task import Wait
 from vthreads._os import unpatched
@@ -13,7 +13,7 @@ from vthreads._os import unpatched
 _PAUSE = 0.001
 
 
-class FrugalCarrier(Carrier):
+class LowMemoryCarrier(Carrier):
     __slots__ = ()
 
     reserve: Reserve
@@ -30,8 +30,8 @@ class FrugalCarrier(Carrier):
             self.reserve.refill()
 
 
-def make_frugal(carrier: Carrier) -> None:
+def enter_low_memory_mode(carrier: Carrier) -> None:
     """From any thread."""
     if type(carrier) is Carrier:
         carrier.reserve = Reserve()
-        carrier.__class__ = FrugalCarrier
+        carrier.__class__ = LowMemoryCarrier

@@ -59,7 +59,7 @@ def set_in_static_type(owner: type, name: str, value: object) -> None:
     patching.on_restore(lambda: put(previous))
 
 
-class Detours:
+class TemporaryPatches:
     """A set of patches. Its user must not switch it from two threads at once."""
 
     def __init__(self) -> None:

@@ -1,9 +1,9 @@
-"""A tripwire: a one-shot call on another OS thread, made where the GIL could switch threads.
+"""A preemption request: it makes another OS thread call a function at its next safe point.
 
-Those places are backward jumps and function entries, outside atomic sections. A tripwire costs
-nothing until it is armed. `on_trip(frame)` runs on the watched thread, and is called again at each
-such place until it disarms. It may switch greenlets once it has. It returns an exception to raise
-in the tripped code, or None.
+A safe point is a backward jump or a function's entry outside atomic sections, where the GIL could
+switch threads too. A request costs nothing until it is armed. `on_request(frame)` then runs on the
+watched thread at each safe point, until it disarms the request. After that it may switch greenlets.
+It returns an exception to raise in `frame`, or None.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ from vthreads._cpython.patching import original, wrap
 from vthreads._cpython.sections import HEADROOM, atomic, get_ident, is_marked
 from vthreads._cpython.thread_state import PROFILE_FUNCTION, TRACE_FUNCTION, MovableState
 
-OnTrip = Callable[[FrameType], Error | None]
+OnRequest = Callable[[FrameType], Error | None]
 Guard = contextlib.AbstractContextManager[None]
 
 _get_frame = capi.function("PyThreadState_GetFrame", ctypes.c_void_p, ctypes.c_void_p)
@@ -31,12 +31,12 @@ _SWITCH_POINTS = {code for name, code in opmap.items() if name == "RESUME" or "B
 _RECURSION_REMAINING = THREAD_STATE.recursion_remaining // 4
 
 
-class _Wire:
+class _Request:
     """It is made on the thread to watch, which calls `close` before it ends."""
 
-    def __init__(self, state: MovableState, on_trip: OnTrip, mutex: Guard) -> None:
+    def __init__(self, state: MovableState, on_request: OnRequest, mutex: Guard) -> None:
         self._state = state
-        self._on_trip = on_trip
+        self._on_request = on_request
         self._ident = get_ident()
         self._mutex = mutex  # It guards `_open`, and so the thread state's memory.
         self._open = True
@@ -75,7 +75,7 @@ class _Wire:
             self._open = False
 
 
-_armed: dict[int, "Tripwire"] = {}  # This is by OS thread, from 3.12.
+_armed: dict[int, "PreemptionRequest"] = {}  # This is by OS thread, from 3.12.
 after_fork = _armed.clear
 
 if sys.version_info >= (3, 12):
@@ -95,8 +95,8 @@ if sys.version_info >= (3, 12):
         error = None
         # A thread at its recursion limit is left alone, since it has not called us.
         with contextlib.suppress(RecursionError):
-            if target <= source and (wire := _armed.get(get_ident())) is not None:
-                error = wire._on_trip(_getframe(1))
+            if target <= source and (request := _armed.get(get_ident())) is not None:
+                error = request._on_request(_getframe(1))
         if error is not None and source and sys.version_info < (3, 13):
             trace_errors.asynchronously[get_ident()] = trace_errors.as_class(error)
         elif error is not None:
@@ -117,8 +117,8 @@ if sys.version_info >= (3, 12):
 
     @atomic
     def _give_back(tool: int) -> None:
-        for wire in list(_armed.values()):  # This also waits for any that is being armed.
-            wire.disarm()
+        for request in list(_armed.values()):  # This also waits for any that is being armed.
+            request.disarm()
         if _get_tool(tool) == _TOOL_NAME:
             _monitoring.register_callback(tool, _monitoring.events.JUMP, None)
             _monitoring.register_callback(tool, _monitoring.events.PY_START, None)
@@ -158,40 +158,42 @@ if sys.version_info >= (3, 12):
                 _monitoring.set_local_events(tool, code, events ^ _monitoring.events.PY_START)
                 _monitoring.set_local_events(tool, code, events)
 
-    def _is_worth_wiring(code: CodeType) -> bool:
+    def _is_worth_instrumenting(code: CodeType) -> bool:
         """The runtime's own code is brief, and is mostly run inside sections."""
         return not is_marked(code) and not code.co_filename.startswith(PACKAGE)
 
-    class Tripwire(_Wire):
+    class PreemptionRequest(_Request):
         """It sets `sys.monitoring` events on the code that the thread is running."""
 
-        def __init__(self, state: MovableState, on_trip: OnTrip, mutex: Guard) -> None:
-            super().__init__(state, on_trip, mutex)
-            self._wired: list[CodeType] = []
-            self._tool = 0  # It is the id that `_wired` were wired with.
+        def __init__(self, state: MovableState, on_request: OnRequest, mutex: Guard) -> None:
+            super().__init__(state, on_request, mutex)
+            self._instrumented: list[CodeType] = []
+            self._tool = 0  # It is the id that `_instrumented` were instrumented with.
             _share_tool_ids()
 
         def arm(self, tries: int) -> None:
-            """A short callee may return before it jumps, so each try wires more of its callers."""
+            """A short callee may return before it jumps, so each try covers more callers."""
             with self._mutex:
                 _armed[self._ident] = self
-                stack = [code for code, _ in self.stack(24) if _is_worth_wiring(code)]
-                tool = self._tool if self._wired else _borrow_tool()
+                stack = [code for code, _ in self.stack(24) if _is_worth_instrumenting(code)]
+                tool = self._tool if self._instrumented else _borrow_tool()
                 if tool is None:  # The program has all six.
                     return
                 self._tool = tool
                 for code in stack[: 2 * tries]:
                     _monitoring.set_local_events(tool, code, _EVENTS)
-                    if code not in self._wired:
-                        self._wired.append(code)
+                    if code not in self._instrumented:
+                        self._instrumented.append(code)
 
         def disarm(self) -> None:
             with self._mutex:
                 _armed.pop(self._ident, None)
-                while self._wired:
-                    code = self._wired.pop()
-                    others = [wire for wire in list(_armed.values()) if wire._tool == self._tool]
-                    if not any(code in other._wired for other in others):
+                while self._instrumented:
+                    code = self._instrumented.pop()
+                    others = [
+                        request for request in list(_armed.values()) if request._tool == self._tool
+                    ]
+                    if not any(code in other._instrumented for other in others):
                         _monitoring.set_local_events(self._tool, code, 0)
 
 else:
@@ -212,13 +214,13 @@ else:
     _LEAST_ROOM = 20  # An error cannot travel out of a ctypes callback, so none may arise in it.
     _MOST_EVENTS = 300  # Tracing is slow, so it gives up until the monitor arms it again.
 
-    class Tripwire(_Wire):
+    class PreemptionRequest(_Request):
         """It stands in for the thread's C trace function, and passes each event on to that."""
 
-        def __init__(self, state: MovableState, on_trip: OnTrip, mutex: Guard) -> None:
-            super().__init__(state, on_trip, mutex)
+        def __init__(self, state: MovableState, on_request: OnRequest, mutex: Guard) -> None:
+            super().__init__(state, on_request, mutex)
             self._callback = _TraceFunction(self._on_event)
-            state.tripwire = capi.address_of(self._callback)
+            state.preemption_hook = capi.address_of(self._callback)
             cframe = state.address + (THREAD_STATE.cframe or 0)
             self._use_tracing = ctypes.POINTER(ctypes.c_uint8).from_address(cframe)
             self._lines: dict[int, int] = {}  # This is the last instruction seen, by frame.
@@ -235,16 +237,16 @@ else:
             state = self._state
             # The thread may be in a section, which will take its headroom back.
             if self._open and state.ints[_RECURSION_REMAINING] > _LEAST_ROOM + HEADROOM:
-                if state.words[TRACE_FUNCTION] != state.tripwire:
+                if state.words[TRACE_FUNCTION] != state.preemption_hook:
                     state.displaced = state.words[TRACE_FUNCTION]
-                    state.words[TRACE_FUNCTION] = state.tripwire
+                    state.words[TRACE_FUNCTION] = state.preemption_hook
                     self._lines, self._events = {}, 0
                 if not state.section[0]:
                     self._use_tracing[0] = 255
 
         def disarm(self) -> None:
             state = self._state
-            if self._open and state.words[TRACE_FUNCTION] == state.tripwire:
+            if self._open and state.words[TRACE_FUNCTION] == state.preemption_hook:
                 state.words[TRACE_FUNCTION] = state.displaced
                 if not state.displaced and not state.words[PROFILE_FUNCTION]:
                     self._use_tracing[0] = 0
@@ -266,7 +268,7 @@ else:
                 jumped_back = frame.f_lasti <= self._lines.get(id(frame), -1)
                 self._lines[id(frame)] = frame.f_lasti
                 if (event == _CALL or jumped_back) and not is_marked(frame.f_code):
-                    error = self._on_trip(frame)
+                    error = self._on_request(frame)
                     if error is not None and event == _LINE and trace_errors.AVAILABLE:
                         return self._error.fail(frame, error)
             if error is not None:
