@@ -40,7 +40,7 @@ TESTS = [
     "tests/core/test_garbage.py::test_what_a_parked_finalizer_has_resurrected_can_be_freed",
     "tests/gates",
     "tests/libraries/test_c_stack.py",
-    "tests/libraries/test_verdicts.py",
+    "tests/libraries/test_classification.py",
     "tests/properties/test_fast_paths.py",
     "tests/threads/test_floating_point.py",
 ]

@@ -139,7 +139,7 @@ class Channel(Generic[T]):
                 or self._receivers
                 or self._closed
                 or self._senders is not senders
-            ) or (not sender.cancel()):
+            ) or (not sender.claim()):
                 try:
                     parcel = sender.wait(deadline)
                 finally:
@@ -198,7 +198,7 @@ class Channel(Generic[T]):
                 or self._senders
                 or self._closed
                 or self._receivers is not receivers
-            ) or (not waiter.cancel()):
+            ) or (not waiter.claim()):
                 parcel = waiter.wait(deadline)
                 if parcel is None:
                     raise _no_item(timeout)

@@ -74,6 +74,9 @@ class Wait(Protocol):
     value: object
     deadline: float | None
 
+    @property
+    def is_pending(self) -> bool: ...
+
     def wake(self, value: object = True) -> bool: ...
 
 
@@ -177,6 +180,17 @@ class Task:
     @property
     def done(self) -> bool:
         return self.state >= DONE
+
+    @property
+    def is_cancellable(self) -> bool:
+        """Whether it has an interrupt pending, or is inside an alarm or a shield."""
+        return self.interruption is not None or bool(self.scopes)
+
+    @property
+    def is_parked(self) -> bool:
+        """Whether it is in a wait that nothing has ended yet."""
+        waiter = self.waiter
+        return waiter is not None and waiter.is_pending
 
     def active_scopes(self) -> tuple[bool, Sequence[CancelScope]]:
         """Whether it is shielded, and the alarms that can end a wait, outermost first."""

@@ -208,7 +208,7 @@ def _imports_later(library: Library) -> bool:
 
 
 def forecast(path: str) -> Kind:
-    """The worst that the classification can be on an extension that is loaded, but not yet imported."""
+    """The worst classification of an extension that is loaded, but not yet imported."""
     return _forecast(loaded.named(path))
 
 
