@@ -90,15 +90,18 @@ def test_the_main_threads_garbage_is_finalized_there_while_the_runtime_is_busy()
 def test_a_platform_threads_garbage_is_collected_while_virtual_threads_only_sleep():
     @program
     def _():
+        import threading
+
         import vthreads
         from tests.support import litter_until
 
         vthreads.Thread.of_virtual().daemon(True).start(list, map(vthreads.sleep, [1e-3] * 10**6))
         freed = []
         litterer = vthreads.Thread.of_platform().start(
-            litter_until, lambda: freed, lambda: freed.append(True)
+            litter_until, lambda: freed, lambda: freed.append(threading.get_ident())
         )
         litterer.result()
+        assert freed[0] == litterer.ident
 
 
 def test_no_finalizer_runs_inside_a_section_and_none_is_lost_there(start):

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from vthreads._config import FREE_THREADED
-from vthreads._cpython import capi, gc_heads
+from vthreads._cpython import capi, gc_heads, interpreter
 
 Callback = Callable[[str, dict[str, int]], object]
 
@@ -36,6 +36,7 @@ else:
 _GENERATION = 24  # This is the size of a list head with its threshold and count.
 _SEARCHED = 2048  # The collector's state lies within so many words of the interpreter's start.
 _FAR_AHEAD = 3 << 62  # As a signed number, this tells an incremental collector that it has no work.
+_SURVIVORS = 32  # Without the GIL, `long_lived_total` is so many bytes after `callbacks`.
 _VARARGS = 1
 _LARGEST_COUNT = (1 << 31) - 1
 
@@ -43,10 +44,9 @@ users_callbacks = gc.callbacks
 
 
 def _find_callbacks() -> int:
-    interpreter = capi.function("PyInterpreterState_Get", ctypes.c_void_p)()
-    words = capi.words(interpreter, _SEARCHED).tolist()
+    words = capi.words(interpreter.ADDRESS, _SEARCHED).tolist()
     if id(users_callbacks) in words:
-        address = int(interpreter + words.index(id(users_callbacks)) * capi.WORD)
+        address = interpreter.ADDRESS + words.index(id(users_callbacks)) * capi.WORD
         threshold = capi.memory(address + _LAYOUT.generations, _GENERATION).cast("i")[4]
         garbage = capi.words(address - capi.WORD, 1)[0]
         if (threshold, garbage) == (gc.get_threshold()[0], id(gc.garbage)):
@@ -87,6 +87,11 @@ _SUSPEND_HOOKS, _RESUME_HOOKS = map(_on_each_call, [capi.enter_tracing, capi.lea
 def unseen(callback: Callback) -> list[Callback]:
     """Callbacks that call this one with hooks off. What a hook raised in it would be lost."""
     return [_SUSPEND_HOOKS, callback, _RESUME_HOOKS]
+
+
+def survivors() -> int:
+    """Without the GIL: how many objects the last collection left."""
+    return capi.words(_CALLBACKS + _SURVIVORS, 1)[0]
 
 
 def keep_out() -> bool:

@@ -13,8 +13,11 @@ _EVAL_BREAKER = (THREAD_STATE.eval_breaker or 0) // capi.WORD
 _PENDING_WORK, _PLEASE_STOP = 0xFF, 1 << 5  # These are bits of the eval breaker.
 _is_collecting, _disable, _enable = gc.isenabled, gc.disable, gc.enable
 
+ADDRESS: int = capi.function("PyInterpreterState_Get", ctypes.c_void_p)()
+_first_state = capi.function("PyInterpreterState_ThreadHead", ctypes.c_void_p, ctypes.c_void_p)
+_next_state = capi.function("PyThreadState_Next", ctypes.c_void_p, ctypes.c_void_p)
+
 if FREE_THREADED:
-    _interpreter = capi.function("PyInterpreterState_Get", ctypes.c_void_p)()
     _stop_world = capi.function("_PyEval_StopTheWorld", None, ctypes.c_void_p)
     _start_world = capi.function("_PyEval_StartTheWorld", None, ctypes.c_void_p)
     _defer_count = capi.function(
@@ -34,7 +37,7 @@ def world_stopped() -> Iterator[None]:
     address = capi.current_thread_state()
     state = capi.words(address, _EVAL_BREAKER + 1)
     capi.enter_tracing(address)
-    (_,) = map(_stop_world, (_interpreter,))  # It would look for such work after a plain call.
+    (_,) = map(_stop_world, (ADDRESS,))  # It would look for such work after a plain call.
     pending = state[_EVAL_BREAKER] & _PENDING_WORK
     state[_EVAL_BREAKER] ^= pending
     collecting = _is_collecting()
@@ -45,8 +48,16 @@ def world_stopped() -> Iterator[None]:
         if collecting:
             _enable()
         state[_EVAL_BREAKER] |= pending & ~_PLEASE_STOP
-        _start_world(_interpreter)
+        _start_world(ADDRESS)
         capi.leave_tracing(address)
+
+
+def thread_states() -> Iterator[int]:
+    """The address of each OS thread's state. Call it with the world stopped."""
+    address = _first_state(ADDRESS)
+    while address:
+        yield address
+        address = _next_state(address)
 
 
 def share(*objects: object) -> None:

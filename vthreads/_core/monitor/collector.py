@@ -90,7 +90,7 @@ def _start(generation: int, interrupted: FrameType | None, in_section: bool) -> 
     host = host_if_known()
     if _asking.get(ident) == generation:
         del _asking[ident]
-    elif not FREE_THREADED and (in_section or _is_unfit(host, interrupted)):
+    elif not FREE_THREADED and (in_section or is_unfit(host, interrupted)):
         return gc_state.set_aside(generation)
     _rounds = _retries_left = 0
     if host is not None:
@@ -102,7 +102,7 @@ def _start(generation: int, interrupted: FrameType | None, in_section: bool) -> 
     _prepare(generation)
 
 
-def _is_unfit(host: Host | None, frame: FrameType | None) -> bool:
+def is_unfit(host: Host | None, frame: FrameType | None) -> bool:
     """Whether a thread that was stopped in `frame`, outside any section, must run no finalizer."""
     if frame is None:
         return True
@@ -112,7 +112,7 @@ def _is_unfit(host: Host | None, frame: FrameType | None) -> bool:
     if sections.is_marked(code):
         # From 3.12 a collection begins at the first check after the allocation. That is often the
         # entry of a runtime function, and a loop could starve if that counted as inside it.
-        return code.co_code[frame.f_lasti] != _RESUME or _is_unfit(host, frame.f_back)
+        return code.co_code[frame.f_lasti] != _RESUME or is_unfit(host, frame.f_back)
     carrier = host.task.carrier
     if host.is_carrier or not host.task.virtual or carrier is None or not carrier.is_carrier:
         return False

@@ -2,39 +2,37 @@
 
 A collection cannot be put off there, so none may begin inside the runtime's code. While any carrier
 is awake, the interpreter's first threshold is therefore 0, which turns automatic collection off.
-The monitor applies the user's thresholds instead. When a collection is due, it asks the threads
-that are running, and the first to reach a safe point makes it. That is usually the thread that has
-been allocating. If none answers, as when only platform threads are busy, a new OS thread makes it.
+The monitor applies the user's thresholds instead. When a collection is due, the first of the
+program's threads to reach a safe point makes it. The monitor asks virtual threads first, and all
+OS threads from its next tick on. If none of them is running, the collection waits for one.
 """
 
-import contextlib
 import sys
+from types import FrameType
 
 from vthreads._config import FREE_THREADED
 from vthreads._core import lifecycle
-from vthreads._core.current import current_task
-from vthreads._cpython import gc_state, signals
+from vthreads._core.current import host_if_known
+from vthreads._core.monitor import collector
+from vthreads._cpython import gc_state
+from vthreads._cpython.broadcast_request import BroadcastRequest
 from vthreads._cpython.patching import original
 from vthreads._cpython.sections import atomic, atomic_step
+from vthreads._cpython.thread_state import MovableState
 from vthreads._os import unpatched
-from vthreads._os.unpatched import gc, monotonic
+from vthreads._os.unpatched import gc
 
-# Every collection visits the whole heap, so collections get only this share of the time.
-_TIME_SHARE = 0.1
-# That alone would let garbage run away: the more of it, the longer until the next collection. So
-# one is also due when the heap has grown by half, or by a quarter while new objects mostly die.
-_GROWTH, _GROWTH_OF_GARBAGE, _SMALLEST_GROWTH = 1 / 2, 1 / 4, 100_000
-_UNANSWERED_TICKS = 3
+# Every collection visits the whole heap. As in CPython, one is therefore due only when the number
+# of objects has grown by this fraction, which keeps the total cost linear.
+_GROWTH = 1 / 4
 
 _call_with_hooks = original(sys.call_tracing)
 
 requests: list[None] = []  # It has an item while a collection is due. Whoever pops that makes it.
 _thresholds: tuple[int, ...] | None = None  # These are the user's, while ours are in force.
 _mutex = unpatched.Mutex()  # It guards `_thresholds`.
-_ticks_since_request = 0  # The monitor owns this, and the collecting thread owns the rest.
-_next_time = 0.0
-_heap_size = 0
-_mostly_garbage = False
+_broadcast: BroadcastRequest | None = None  # The monitor sets this while it asks all OS threads.
+_asked_at_count = 0
 
 
 def take_over() -> None:
@@ -52,7 +50,7 @@ def take_over() -> None:
 def hand_back() -> None:
     global _thresholds
     with _mutex:
-        requests.clear()
+        _withdraw_request()
         if _thresholds is not None:
             gc.set_threshold(*_thresholds)
             _thresholds = None
@@ -79,56 +77,61 @@ def _set_thresholds(thresholds: tuple[int, ...]) -> None:
             _thresholds = (thresholds[0], *gc.get_threshold()[1:])
 
 
-def _is_due(now: float) -> bool:
+def _is_due() -> bool:
     limits = _thresholds
     if limits is None or not limits[0] or not gc.isenabled() or gc_state.in_progress:
         return False
-    young = gc.get_count()[0]
-    room = max(_heap_size * _GROWTH, _SMALLEST_GROWTH)
-    if _mostly_garbage:
-        room = _heap_size * _GROWTH_OF_GARBAGE
-    return young > limits[0] and (now >= _next_time or young > room)
+    return gc.get_count()[0] > max(limits[0], gc_state.survivors() * _GROWTH)
 
 
 def tick(now: float) -> None:
-    """The monitor calls this at each look. It then stops threads while `requests` is true."""
-    global _ticks_since_request
-    if not _is_due(now):
-        requests.clear()
+    """The monitor calls this at each look. It then stops carriers while `requests` is true."""
+    global _broadcast, _asked_at_count
+    if not _is_due():
+        _withdraw_request()
     elif not requests:
-        _ticks_since_request = 0
         requests.append(None)
-        signals.ask_main_thread(_answer_unless_waiting)
-    else:
-        _ticks_since_request += 1
-        if _ticks_since_request % _UNANSWERED_TICKS == 0:
-            with contextlib.suppress(RuntimeError):
-                unpatched.start_thread(answer, ())
+    elif (count := gc.get_count()[0]) != _asked_at_count:  # Some thread is still allocating.
+        _asked_at_count = count
+        if _broadcast is None:
+            _broadcast = BroadcastRequest(MovableState(), _on_broadcast, unpatched.Mutex())
+        _broadcast.arm_everywhere()
 
 
-def _answer_unless_waiting(frame: object) -> None:
-    if current_task().waiter is None:
+def _withdraw_request() -> None:
+    global _broadcast
+    requests.clear()
+    if _broadcast is not None:
+        _broadcast.disarm()
+        _broadcast = None
+
+
+@atomic_step
+def _on_broadcast(frame: FrameType) -> None:
+    """A carrier answers through its own request, which knows where its task can wait."""
+    host = host_if_known()
+    if host is None or not (host.is_carrier or collector.is_unfit(host, frame)):
+        if (broadcast := _broadcast) is not None:
+            broadcast.disarm()
         answer()
 
 
 @atomic_step
 def answer() -> None:
     """Make the collection that is due, if one still is. Call it outside any section."""
-    global _next_time, _heap_size, _mostly_garbage
     try:
         requests.pop()
     except IndexError:
         return
-    began, young = monotonic(), gc.get_count()[0]
     if gc.isenabled():
-        freed = _call_with_hooks(gc.collect, ())  # A preemption request's caller counts as a hook.
-        _next_time = began + (monotonic() - began) / _TIME_SHARE
-        _heap_size, _mostly_garbage = sys.getallocatedblocks(), 2 * freed >= young
+        _call_with_hooks(gc.collect, ())  # A preemption request runs as a hook.
 
 
 def _after_fork() -> None:
     global _mutex
     _mutex = unpatched.Mutex()
+    if _broadcast is not None:
+        _broadcast._mutex = unpatched.Mutex()
     hand_back()
 
 
