@@ -33,7 +33,7 @@ def start(parallelism):
 def alone():
     """As `start`, on one carrier: a call that fails to park holds up every other thread."""
     with vthreads.Scheduler(1, max_carriers=512) as scheduler:
-        scheduler._pool._add_spare = lambda cap: None
+        scheduler._pool._add_spare = lambda: None
         yield quiet().scheduler(scheduler).start
 
 
@@ -62,5 +62,5 @@ def need():
 def capped():
     """As `alone`, with room for one compensating carrier."""
     with vthreads.Scheduler(1, max_carriers=2) as scheduler:
-        scheduler._pool._add_spare = lambda cap: None
+        scheduler._pool._add_spare = lambda: None
         yield quiet().scheduler(scheduler).start

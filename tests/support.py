@@ -1,5 +1,6 @@
 """Helpers for all tests. The test process itself is patched; `program` gives a fresh one."""
 
+import contextlib
 import inspect
 import os
 import subprocess
@@ -53,6 +54,15 @@ def until(condition):
 def until_parked(*threads):
     waiting = ("WAITING", "TIMED_WAITING", "BLOCKED")
     until(lambda: all(thread.state.name in waiting for thread in threads))
+
+
+def lasting_descriptors(pid="self"):
+    """How many are open, but for those with which the monitor reads /proc for a moment."""
+    targets = []
+    for fd in os.listdir(f"/proc/{pid}/fd"):
+        with contextlib.suppress(FileNotFoundError):
+            targets.append(os.readlink(f"/proc/{pid}/fd/{fd}"))
+    return sum(not target.startswith("/proc/") for target in targets)
 
 
 def quiet(builder=None):

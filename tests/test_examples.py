@@ -41,7 +41,7 @@ def test_a_block_of_the_manual_runs(block, tmp_path):
 def test_the_reference_has_every_public_name():
     reference = (ROOT / "docs" / "api.md").read_text()
     assert [name for name in vthreads.__all__ if f"`{name}" not in reference] == []
-    modules = "celery", "gunicorn", "opentelemetry", "testing"
+    modules = "celery", "django", "gunicorn", "opentelemetry", "testing"
     assert sorted(vthreads.__all__) == [
         name for name in dir(vthreads) if name[0] != "_" and name not in modules
     ]

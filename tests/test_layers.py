@@ -23,7 +23,7 @@ LAYERS = [
     ["_speedups"],
     ["_patch", "_diagnostics"],
     ["_simulation", "_servers", "_cli"],
-    ["__init__", "__main__", "celery", "gunicorn", "opentelemetry", "testing"],
+    ["__init__", "__main__", "celery", "django", "gunicorn", "opentelemetry", "testing"],
 ]
 FAST_SCHEDULER = "vthreads._speedups.scheduler"  # It shows the core's insides to the C fast paths.
 LAYER_OF = {package: number for number, packages in enumerate(LAYERS) for package in packages}

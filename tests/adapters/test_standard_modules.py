@@ -113,7 +113,7 @@ def test_curses_waits_for_keys_that_a_sibling_types():
             return screen.getch(), screen.getkey(), screen.get_wch(), screen.getstr()
 
         with vthreads.Scheduler(1) as scheduler:
-            scheduler._pool._add_spare = lambda cap: None
+            scheduler._pool._add_spare = lambda: None
             start = vthreads.Thread.of_virtual().scheduler(scheduler).start
             assert start(curses.wrapper, read).result(10) == (ord("a"), "b", "c", b"d")
 
@@ -140,6 +140,6 @@ def test_a_subinterpreter_waits_for_a_sibling():
             other.exec(f"import os; os.read({near}, 1)")
 
         with vthreads.Scheduler(1) as scheduler:
-            scheduler._pool._add_spare = lambda cap: None
+            scheduler._pool._add_spare = lambda: None
             vthreads.Thread.of_virtual().scheduler(scheduler).start(wait_there).result(10)
         other.close()

@@ -16,7 +16,15 @@ import psutil
 import pytest
 
 import vthreads
-from tests.support import PATIENCE, litter_until, quiet, results, until, until_parked
+from tests.support import (
+    PATIENCE,
+    lasting_descriptors,
+    litter_until,
+    quiet,
+    results,
+    until,
+    until_parked,
+)
 
 PROGRAMS = {}
 
@@ -146,7 +154,7 @@ def a_bound_thread_collects_its_own_garbage():
 def waiting_for_sockets_takes_few_descriptors_and_gives_them_back():
     load_library()
     vthreads.run(int)
-    pairs, count = [socket.socketpair() for _ in range(100)], psutil.Process().num_fds
+    pairs, count = [socket.socketpair() for _ in range(100)], lasting_descriptors
     before = count()
     readers = [vthreads.spawn(near.recv, 1) for near, _ in pairs]
     until_parked(*readers)

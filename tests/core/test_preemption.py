@@ -15,7 +15,7 @@ from tests.support import PATIENCE, program, quiet, results, until
 def hasty():
     """Starts threads on one carrier, with a slice of 1 ms and no spares."""
     with vthreads.Scheduler(1, time_slice=0.001) as scheduler:
-        scheduler._pool._add_spare = lambda cap: None
+        scheduler._pool._add_spare = lambda: None
         start = quiet().scheduler(scheduler).start
         yield start, scheduler._pool.counts
 
@@ -96,7 +96,7 @@ def test_no_preemption_keeps_the_carrier(hasty):
 
 def test_a_slice_of_zero_turns_preemption_off():
     with vthreads.Scheduler(1, time_slice=0) as scheduler:
-        scheduler._pool._add_spare = lambda cap: None
+        scheduler._pool._add_spare = lambda: None
         ran = []
         hog = quiet().scheduler(scheduler).start
         assert hog(lambda: (vthreads.spawn(ran.append, 1), burn(0.1), len(ran))[2]).result() == 0

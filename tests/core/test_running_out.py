@@ -166,7 +166,7 @@ with vthreads.Scheduler(1) as scheduler:
 
 def test_a_call_is_made_in_place_if_its_new_os_thread_dies_before_taking_it():
     run("""
-from vthreads._core.scheduler import compensation
+from vthreads._core.blocking_calls import compensation
 
 def die():
     raise SystemExit

@@ -9,7 +9,7 @@ import greenlet
 import pytest
 
 import vthreads
-from tests.support import PATIENCE, os_thread, program, quiet, results, until, until_parked
+from tests.support import PATIENCE, os_thread, program, quiet, results, until
 from vthreads._os import unpatched
 
 
@@ -238,26 +238,6 @@ class TestPins:
             pipe.write(b"x" * parallelism)
             assert results(stuck) == [1] * parallelism
             until(lambda: pool.carriers == pool.regular)
-
-    def test_a_target_that_has_pinned_gets_carriers_of_its_own(self, pipe):
-        def wait_then_stick(go, entered):
-            go.wait()
-            return self.stuck(pipe, entered)
-
-        with vthreads.Scheduler(1) as scheduler:
-            start, go, entered = quiet().scheduler(scheduler).start, threading.Event(), []
-            first = start(wait_then_stick, go, [])
-            go.set()
-            until(lambda: scheduler._pool.counts["pins"])
-            pipe.write(b"x")
-            first.result(PATIENCE)
-            go.clear()
-            later = [start(wait_then_stick, go, entered) for _ in range(10)]
-            until_parked(*later)
-            go.set()
-            until(lambda: len(set(entered)) == 10)
-            pipe.write(b"x" * 10)
-            results(later)
 
     def test_a_pin_is_logged_once_with_its_place_and_cure(self):
         def script():

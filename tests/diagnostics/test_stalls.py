@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from tests.support import PATIENCE, environment, program
-from vthreads._core.monitor.stalls import Interval, time_in_call, time_with_gil
+from vthreads._core.monitor.time_accounts import Interval, time_in_call, time_with_gil
 from vthreads._os.thread_usage import Usage
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs the kernel's accounts")

@@ -267,7 +267,7 @@ def test_no_preemption_holds_in_it(call, alone):
 @pytest.fixture
 def unsliced():
     with vthreads.Scheduler(1, time_slice=0) as scheduler:
-        scheduler._pool._add_spare = lambda cap: None
+        scheduler._pool._add_spare = lambda: None
         yield quiet().scheduler(scheduler).start
 
 

@@ -23,7 +23,7 @@ import passing, probe
 warnings.simplefilter("ignore", DeprecationWarning)
 source, sink = os.pipe()
 scheduler = vthreads.Scheduler(1)
-scheduler._pool._add_spare = lambda cap: None
+scheduler._pool._add_spare = lambda: None
 start = vthreads.Thread.of_virtual().daemon(True).scheduler(scheduler).start
 
 def send_carrier_away():

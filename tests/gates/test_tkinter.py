@@ -37,7 +37,7 @@ def test_an_event_loop_serves_a_sibling_on_its_own_thread(run, loaded):
             assert callers == [threading.get_ident()]
 
         with vthreads.Scheduler(1) as scheduler:
-            scheduler._pool._add_spare = lambda cap: None
+            scheduler._pool._add_spare = lambda: None
             start = vthreads.Thread.of_virtual().scheduler(scheduler).start
             start(serve).result(10)
 

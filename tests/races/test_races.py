@@ -88,16 +88,14 @@ def test_threads_can_stop_the_world_at_once():
 
 def test_ended_threads_do_not_hold_their_carriers_descriptors():
     def keep_ended_threads():
-        import psutil
-
         import vthreads
-        from tests.support import until
+        from tests.support import lasting_descriptors, until
 
         vthreads.run(int)
-        before = psutil.Process().num_fds()
+        before = lasting_descriptors()
         with vthreads.Scheduler(2) as scheduler:
             thread = vthreads.Thread.of_virtual().scheduler(scheduler).start(int)
-        until(lambda: psutil.Process().num_fds() == before)
+        until(lambda: lasting_descriptors() == before)
         print(thread.result())
 
     assert program(keep_ended_threads).stdout == "0\n"

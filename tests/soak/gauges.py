@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import psutil
 
+from tests.support import lasting_descriptors
 from vthreads._core import runtime
 from vthreads._gates import gating
 from vthreads._os import unpatched
@@ -35,7 +36,7 @@ def read():
     return Reading(
         runtime.thread_count(),
         process.num_threads() - min(shadows.shadows, _IDLE_SHADOWS),
-        process.num_fds(),
+        lasting_descriptors(),
         sys.getallocatedblocks(),
         process.memory_info().rss >> 20,
         shadows.kept_shadows,

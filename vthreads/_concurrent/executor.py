@@ -13,7 +13,7 @@ from typing import ParamSpec, TypeVar
 
 from vthreads._concurrent.futures import Future, Unfinished
 from vthreads._concurrent.slots import Slots, check_limit
-from vthreads._core import Pool, atomic, current_task, pool_for, spawn
+from vthreads._core import Pool, atomic, current_task, pool_for, spawn, sweeping
 from vthreads._threads import launch
 from vthreads._threads.inheritance import first_context
 from vthreads._threads.spawning import prepare
@@ -21,8 +21,6 @@ from vthreads._threads.spawning import prepare
 P = ParamSpec("P")
 T = TypeVar("T")
 ThreadFactory = Callable[[Callable[[], None]], threading.Thread]
-
-_SMALLEST_SWEEP = 64
 
 
 class VirtualThreadExecutor(concurrent.futures.Executor):
@@ -47,7 +45,7 @@ class VirtualThreadExecutor(concurrent.futures.Executor):
         self._closed = False
         self._unfinished: dict[Unfinished, None] = {}
         self._threads: dict[threading.Thread, None] = {}  # It is swept whenever it has doubled.
-        self._sweep_at = _SMALLEST_SWEEP
+        self._sweep_at = sweeping.FIRST_SWEEP
 
     def submit(
         self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
@@ -115,10 +113,7 @@ class VirtualThreadExecutor(concurrent.futures.Executor):
     def _record_thread(self, thread: threading.Thread) -> None:
         threads = self._threads
         if len(threads) >= self._sweep_at:
-            for other in threads.copy():
-                if not other.is_alive():
-                    threads.pop(other, None)
-            self._sweep_at = 2 * len(threads) + _SMALLEST_SWEEP
+            self._sweep_at = sweeping.sweep(threads, lambda other: not other.is_alive())
         threads[thread] = None
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:

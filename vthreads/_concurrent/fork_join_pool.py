@@ -55,7 +55,7 @@ class ForkJoinPool:
         check_task(task)
         if self._closed and not self._crew.employs(current_task()):
             raise RuntimeError("this ForkJoinPool is closed, and takes no more tasks")
-        if self._crew.pool not in runtime.pools:
+        if not runtime.is_running(self._crew.pool):
             raise RuntimeError("this ForkJoinPool did not survive os.fork(); make a new one")
         task._fj_submit(self._crew)
         return task

@@ -35,6 +35,7 @@ from vthreads._core import (
     pool_for,
     runtime,
     spawn,
+    sweeping,
 )
 from vthreads._cpython.threads import stdlib
 from vthreads._errors import Interrupted, is_forced
@@ -65,7 +66,6 @@ class _State(enum.StrEnum):
 
 _ALL, _FIRST_SUCCESS, _SUPERVISED = _Policy
 _NEW, _OPEN, _CLOSING, _ENDED = _State
-_SMALLEST_SWEEP = 1024
 _new = object.__new__
 
 
@@ -175,7 +175,7 @@ class TaskScope:
         self._alarm = Alarm(None, self._force)
         # Any thread writes these.
         self._children: dict[Task, Alarm] = {}  # It is swept whenever it has doubled.
-        self._sweep_at = _SMALLEST_SWEEP
+        self._sweep_at = sweeping.FIRST_SWEEP
         self._cancelled = self._timed_out = False
         self._failures: list[BaseException] = []
         self._winner: dict[None, object] = {}
@@ -234,10 +234,10 @@ class TaskScope:
         life = (self, alarm, copy_context(), fn, args, kwargs)
         task = Task(child, _live, life, fn, launch.is_daemon(host.task), next_ident())
         child._vthreads_task = task
-        task.scopes = (alarm,)
+        alarm.cover(task)
         pool = pool_for(host.task)
         if len(self._children) >= self._sweep_at:
-            self._sweep()
+            self._sweep_at = sweeping.sweep(self._children, lambda child: child.done)
         try:
             self._children[task] = alarm
             if self._state is not _OPEN:
@@ -293,13 +293,6 @@ class TaskScope:
             _end_unstarted(task, error)
             return False
         return True
-
-    def _sweep(self) -> None:
-        children = self._children
-        for task in children.copy():
-            if task.done:
-                children.pop(task, None)
-        self._sweep_at = 2 * len(children) + _SMALLEST_SWEEP
 
     # Cancelling.
 

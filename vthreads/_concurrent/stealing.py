@@ -194,8 +194,8 @@ class Crew:
                 self._cover_the_rest()
                 self._run(task, worker, me)
                 task = None
-                me.interruption = None  # An interrupt for that task must not reach the next.
-                if isinstance(carrier, Carrier) and carrier.started > 1 and self._cover_the_rest():
+                me.withdraw_interrupt()  # An interrupt for that task must not reach the next.
+                if isinstance(carrier, Carrier) and carrier.is_shared and self._cover_the_rest():
                     return  # The carrier can run its other threads, and the standby takes over.
         finally:
             self._retire(me)
@@ -216,7 +216,7 @@ class Crew:
         if self.aborted:
             task._fj_withdraw(Interrupted())
         else:
-            # A pin is blamed on this. Blamed on `_work`, each later worker would get a carrier.
+            # Dumps and reports of stalls name this as what the worker is doing.
             me.target = task.compute
             worker.depth = task._fj_depth
             worker.ceiling = worker.depth + _DEEPEST_IN_PLACE

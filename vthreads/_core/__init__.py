@@ -10,8 +10,9 @@ Locks, sockets and the toolkit are built on them as a user could build them:
             waiter.wait(deadline)
 """
 
-from vthreads._core import forking, lifecycle, notices  # noqa: F401
+from vthreads._core import forking, lifecycle, notices, status, sweeping  # noqa: F401
 from vthreads._core.blocking_calls import binding, shadows
+from vthreads._core.blocking_calls.calls import blocking, blocking_unbounded
 from vthreads._core.blocking_calls.compensation import BlockingCall
 from vthreads._core.cancellation import (
     Alarm,
@@ -38,7 +39,7 @@ from vthreads._core.descriptors import (
     wait_fd,
     wait_fds,
 )
-from vthreads._core.monitor import collector, pacing, pins
+from vthreads._core.monitor import collector, pacing, stalls
 from vthreads._core.monitor.preemption import allow_while_holding_locks
 from vthreads._core.parking_lot import ParkingLot, join
 from vthreads._core.runtime import next_ident, number_of, runtime
@@ -47,16 +48,25 @@ from vthreads._core.scheduler.carrier import Carrier, call_on_mount, use_context
 from vthreads._core.scheduler.pool import Pool
 from vthreads._core.spawning import (
     bind_new_threads,
-    blocking,
-    blocking_unbounded,
     carrier_of,
     pool_for,
     spawn,
     yield_if_overrun,
 )
-from vthreads._core.stacks import hold_parked_references, innermost_frames, parked_frame
-from vthreads._core.stepping import SteppedCarrier, SteppedPool, current_director, new_stepped_pool
-from vthreads._core.task import SLEEP, Host, Task, TaskState, Wait, name_of
+from vthreads._core.stacks import (
+    hold_parked_references,
+    innermost_frames,
+    parked_exception,
+    parked_frame,
+)
+from vthreads._core.stepping import (
+    SteppedCarrier,
+    SteppedPool,
+    current_director,
+    new_stepped_pool,
+    unstepped_tasks,
+)
+from vthreads._core.task import SLEEP, Host, Task, TaskState, Wait, WaitKind, name_of
 from vthreads._core.waiter import FileWaiter, Waiter, raise_later
 from vthreads._cpython.sections import atomic, atomic_step, call_out
 
@@ -87,8 +97,10 @@ __all__ = [
     # Waiting.
     "ParkingLot",
     "Wait",
+    "WaitKind",
     "Waiter",
     "join",
+    "sweeping",
     "yield_if_overrun",
     # Waiting for descriptors.
     "Duplicate",
@@ -114,6 +126,7 @@ __all__ = [
     "SteppedPool",
     "current_director",
     "new_stepped_pool",
+    "unstepped_tasks",
     # The process.
     "binding",
     "collector",
@@ -131,7 +144,9 @@ __all__ = [
     "known_hosts",
     "name_of",
     "number_of",
+    "parked_exception",
     "parked_frame",
-    "pins",
     "shadows",
+    "stalls",
+    "status",
 ]

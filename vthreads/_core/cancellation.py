@@ -46,7 +46,7 @@ def checkpoint(task: Task) -> None:
 
     In the middle of a clean-up, such as a `finally` block, it is left for a later call.
     """
-    if task.interruption is not None or task.scopes:
+    if task.is_cancellable:
         raise_if_due(task, _is_outside_clean_up)
 
 
@@ -96,6 +96,10 @@ class Alarm(CancelScope):
         self._scopes.remove(self)
         self._host.cooperative -= 1
         self._task = None
+
+    def cover(self, task: Task) -> None:
+        """Apply to a task that has yet to start, for when it is asked whether it can be stopped."""
+        task.scopes = (self,)
 
     @atomic
     def trigger(self) -> None:

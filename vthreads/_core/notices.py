@@ -14,7 +14,7 @@ from vthreads._core import lifecycle
 from vthreads._cpython.sections import atomic
 from vthreads._os import unpatched
 
-_PAUSE_AFTER_FAILURE = 0.01
+RETRY_PAUSE = 0.001  # A thread of the runtime that cannot go on sleeps this long, and tries again.
 _LONGEST_START = 1.0
 
 _logger = logging.getLogger("vthreads")
@@ -63,7 +63,7 @@ def keep_running(name: str, loop: Callable[[], object]) -> None:
                 _report_failure(name, error)
             except MemoryError:
                 pass
-        unpatched.sleep(_PAUSE_AFTER_FAILURE)
+        unpatched.sleep(RETRY_PAUSE)
 
 
 def _report_failure(name: str, error: BaseException) -> None:

@@ -65,6 +65,10 @@ class Runtime:
         notices.start_and_wait(self.monitor.run)
         self._started = True
 
+    def is_running(self, pool: Pool) -> bool:
+        """Whether the pool still has a carrier in this process."""
+        return pool in self.pools
+
     def forget(self, pool: Pool) -> None:
         with self._mutex:
             if pool in self.pools:
@@ -161,7 +165,7 @@ class Runtime:
 
     def halt(self) -> None:
         """At exit: stop daemon threads, each at its next switch or preemption request."""
-        self.monitor.report_open_pins()
+        self.monitor.report_open_stalls()
         notices.flush()
         carriers = self.carriers()
         for pool in self.pools:

@@ -8,7 +8,7 @@ from vthreads._core.blocking_calls import shadows
 from vthreads._core.current import hosts
 from vthreads._core.runtime import runtime
 from vthreads._core.task import Task
-from vthreads._cpython import deferred_references, interpreter
+from vthreads._cpython import deferred_references, interpreter, tracking
 
 
 def _waiting_for_a_carrier() -> Generator[None, None, None]:
@@ -21,6 +21,12 @@ _UNSTARTED = _waiting_for_a_carrier()  # It lends its frame to threads that have
 def parked_frame(task: Task) -> FrameType | None:
     """The innermost frame of a task that has started and is not mounted."""
     return task.greenlet.gr_frame if hasattr(task, "greenlet") else None
+
+
+def parked_exception(task: Task) -> BaseException | None:
+    """The exception that a parked thread is handling is the only one that its greenlet holds."""
+    held = tracking.referents(task.greenlet) if parked_frame(task) else []
+    return next((each for each in held if isinstance(each, BaseException)), None)
 
 
 def innermost_frames(running: dict[int, FrameType]) -> dict[int, FrameType]:

@@ -14,6 +14,7 @@ from greenlet import greenlet
 from vthreads import _config
 from vthreads._core.current import hosts
 from vthreads._core.monitor import preemption
+from vthreads._core.notices import RETRY_PAUSE
 from vthreads._core.runtime import runtime
 from vthreads._core.scheduler.carrier import Carrier
 from vthreads._core.scheduler.pool import Pool
@@ -25,7 +26,6 @@ from vthreads._os import unpatched
 from vthreads._os.unpatched import get_ident
 
 _FAR_FUTURE = 1e15
-_HUB_PAUSE = 0.001
 
 
 class Director(Protocol):
@@ -54,8 +54,8 @@ class SteppedCarrier(Carrier):
         pass
 
     def block(self, waiter: Wait | None, deadline: float | None) -> None:
-        if self.task is self.idle_task:  # A finalizer on the hub is waiting, and will look again.
-            unpatched.sleep(_HUB_PAUSE)
+        if self.is_idle:  # A finalizer on the hub is waiting, and will look again.
+            unpatched.sleep(RETRY_PAUSE)
         else:
             self.director.block(waiter, deadline)
 
@@ -77,9 +77,36 @@ class SteppedCarrier(Carrier):
         return not self.thread_state.section[0]
 
     def can_preempt(self, frame: FrameType) -> bool:
-        return preemption._can_switch_at(frame, self)
+        return preemption.can_switch_at(frame, self)
 
     # The director calls these on the hub, or on a task's greenlet.
+
+    @property
+    def has_arrivals(self) -> bool:
+        return bool(self.ready or self.queues.unstarted)
+
+    @property
+    def awaits_descriptors(self) -> bool:
+        return bool(self.reactor.table)
+
+    @property
+    def may_have_news(self) -> bool:
+        """Whether `poll` and `arrivals` could find anything."""
+        return bool(self.reactor.table or self.ready or self.queues.unstarted)
+
+    def awaited_descriptors(self) -> dict[Wait, list[tuple[int, int]]]:
+        """For each waiter that has any, its descriptors with their events."""
+        found: dict[Wait, list[tuple[int, int]]] = {}
+        for fd, watching in self.reactor.table.items():
+            for events, waiter in watching:
+                found.setdefault(waiter, []).append((fd, events))
+        return found
+
+    def owns(self, task: Task) -> bool:
+        return task.ident in self.registry or task.carrier is self
+
+    def count_threads_elsewhere(self) -> int:
+        return runtime.thread_count() - len(self.registry)
 
     def arrivals(self) -> Iterator[Task]:
         """Take the tasks that have been spawned or notified. One may come twice, or have ended."""
@@ -92,7 +119,7 @@ class SteppedCarrier(Carrier):
         if timeout:
             self.halt_if_exiting()
             self.sleeping = True
-            if self.ready or self.queues.unstarted:
+            if self.has_arrivals:
                 timeout = 0
         reports = self.reactor.poller.poll(timeout)
         self.sleeping = False
@@ -151,7 +178,7 @@ class SteppedPool(Pool):
     def rebalance(self) -> None:
         pass
 
-    def _add_spare(self, cap: int) -> None:
+    def _add_spare(self) -> None:
         pass
 
 
@@ -160,10 +187,16 @@ def new_stepped_pool() -> SteppedPool:
     return cast(SteppedPool, runtime.new_pool(settings, SteppedPool))
 
 
+def unstepped_tasks() -> list[Task]:
+    """Every virtual thread that has not ended, and is on no stepped carrier."""
+    pools = [pool for pool in runtime.pools if not isinstance(pool, SteppedPool)]
+    return [task for pool in pools for task in pool.tasks()]
+
+
 @atomic_step
 def current_director() -> Director | None:
     """The director of the current thread, if that is mounted on a stepped carrier."""
     host = hosts.get(get_ident())
-    if type(host) is SteppedCarrier and host.task is not host.idle_task:
+    if type(host) is SteppedCarrier and not host.is_idle:
         return host.director
     return None

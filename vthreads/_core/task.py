@@ -3,9 +3,9 @@
 A task's fields belong to its own thread unless their comment says otherwise.
 """
 
+import contextlib
 import enum
 import functools
-import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
@@ -62,7 +62,17 @@ class Owner(Protocol):
     def _vthreads_fail(self, error: BaseException) -> None: ...
 
 
-SLEEP = sys.intern("sleep")  # A waiter is on this if it waits for nothing but the time.
+class WaitKind(enum.Enum):
+    """What a waiter can be on when no object stands for it. The value is what a dump shows."""
+
+    SLEEP = "sleep"  # It waits for nothing but the time.
+    PARK = "park"
+    CHILD_PROCESS = "a child process"
+    SEMAPHORE = "a semaphore"  # This is one that processes share.
+    MAIN_THREAD = "the main thread"
+
+
+SLEEP = WaitKind.SLEEP
 
 
 class Wait(Protocol):
@@ -76,6 +86,8 @@ class Wait(Protocol):
 
     @property
     def is_pending(self) -> bool: ...
+
+    def waiting_task(self) -> "Task | None": ...
 
     def wake(self, value: object = True) -> bool: ...
 
@@ -120,6 +132,7 @@ class Task:
         "interruption",
         "joiners",
         "kernel_settings",
+        "last_child",
         "no_preemption",
         "permit",
         "registry",
@@ -157,6 +170,7 @@ class Task:
         self.virtual = True
         self.scopes: Sequence[CancelScope] = ()  # They are outermost first. Any thread may remove.
         self.no_preemption = 0  # It counts the blocks that the thread is in.
+        self.last_child: tuple[int, Host] | None = None  # Its ident, and the carrier that it got.
         # Once it has parked with locals, these lead to them, so that a fork or exit can free them.
         self.dictionary: dict[object, object] | None = None
         self.sentinel: object = None
@@ -222,6 +236,14 @@ class Task:
         self.interruption = error
         self.notify()
 
+    def withdraw_interrupt(self) -> None:
+        self.interruption = None
+
+    def drop_context(self) -> None:
+        """Free the context variables of a parked task that will never run again."""
+        with contextlib.suppress(AttributeError, ValueError):  # It is mounted.
+            self.greenlet.gr_context = None
+
     @atomic
     def finish(self) -> None:
         """End a task that no carrier runs: a platform thread's, or one that never started."""
@@ -286,6 +308,11 @@ class Host:
     @property
     def gone(self) -> bool:
         return self.state is GONE
+
+    def run_interruptibly(self, task: Task) -> None:
+        """Make `task` this platform thread's for good, with waits that an interrupt can end."""
+        self.task = task
+        self.cooperative += 1
 
     def notify(self, task: Task) -> None:
         """From any thread. This is only a hint, so whoever blocks checks again and loops."""

@@ -55,6 +55,10 @@ class Waiter:
         """Whether nothing has ended the wait yet."""
         return bool(self.ticket)
 
+    def waiting_task(self) -> Task | None:
+        """None if the wait has ended."""
+        return next(iter(self.ticket), None)
+
     def claim(self) -> Task | None:
         """Take the ticket, and return the waiting task; or None if the wait has ended already.
 

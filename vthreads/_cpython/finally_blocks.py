@@ -9,6 +9,8 @@ import functools
 import itertools
 from types import CodeType
 
+from vthreads._cpython.exception_tables import handlers
+
 # A handler that begins with one of these ends a `with` block, or is a bare `except`.
 _FIRST_OF_OTHER_HANDLERS = {"WITH_EXCEPT_START", "POP_TOP"}
 _MATCHING = {"CHECK_EXC_MATCH", "CHECK_EG_MATCH"}
@@ -17,13 +19,8 @@ _MATCHING = {"CHECK_EXC_MATCH", "CHECK_EG_MATCH"}
 @functools.lru_cache(maxsize=256)
 def lines_of(code: CodeType) -> list[range]:
     """The lines of each `finally` block in `code`."""
-    bytecode = dis.Bytecode(code)
-    handler_at: dict[int, int] = {
-        offset: entry.target
-        for entry in bytecode.exception_entries  # type: ignore[attr-defined]
-        for offset in range(entry.start, entry.end, 2)
-    }
-    instructions = list(bytecode) if handler_at else []
+    handler_at = {at: row.target for row in handlers(code) for at in range(row.start, row.end, 2)}
+    instructions = list(dis.get_instructions(code)) if handler_at else []
     # A handler's body is covered by a handler of its own, which restores the outer exception.
     restorers: dict[int, int] = {}
     lines: dict[int, list[int]] = {}  # The key is the restoring handler of a `finally` block.

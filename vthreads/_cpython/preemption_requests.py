@@ -25,6 +25,10 @@ from vthreads._cpython.thread_state import PROFILE_FUNCTION, TRACE_FUNCTION, Mov
 OnRequest = Callable[[FrameType], Error | None]
 Guard = contextlib.AbstractContextManager[None]
 
+_MOST_FRAMES = 40
+# `arm(tries)` covers two frames for each try. This many cover every caller that is looked at.
+WHOLE_STACK = _MOST_FRAMES // 2
+
 _get_frame = capi.function("PyThreadState_GetFrame", ctypes.c_void_p, ctypes.c_void_p)
 _getframe = original(sys._getframe)
 _SWITCH_POINTS = {code for name, code in opmap.items() if name == "RESUME" or "BACKWARD" in name}
@@ -56,12 +60,12 @@ class _Request:
             place = frame and (frame.f_code, frame.f_lasti)
         return None if not place or place[0].co_code[place[1]] in _SWITCH_POINTS else place
 
-    def stack(self, limit: int) -> list[tuple[CodeType, int]]:
+    def stack(self) -> list[tuple[CodeType, int]]:
         """The watched thread's code and line numbers, innermost first."""
         found: list[tuple[CodeType, int]] = []
         with self._mutex, world_stopped():
             frame = self.frame()
-            while frame is not None and len(found) < limit:
+            while frame is not None and len(found) < _MOST_FRAMES:
                 found.append((frame.f_code, frame.f_lineno or 0))
                 frame = frame.f_back
         return found
@@ -175,7 +179,7 @@ if sys.version_info >= (3, 12):
             """A short callee may return before it jumps, so each try covers more callers."""
             with self._mutex:
                 _armed[self._ident] = self
-                stack = [code for code, _ in self.stack(24) if _is_worth_instrumenting(code)]
+                stack = [code for code, _ in self.stack() if _is_worth_instrumenting(code)]
                 tool = self._tool if self._instrumented else _borrow_tool()
                 if tool is None:  # The program has all six.
                     return

@@ -10,7 +10,6 @@ entered its block by then, and `item = queue.get()` has stored its item.
 
 import _signal  # type: ignore[import-not-found]
 import ctypes
-import dis
 import sys
 import threading
 from collections import deque
@@ -21,6 +20,7 @@ from types import FrameType
 
 from vthreads._config import FREE_THREADED
 from vthreads._cpython import capi
+from vthreads._cpython.exception_tables import target_at
 from vthreads._cpython.patching import original, replace
 from vthreads._cpython.sections import atomic, atomic_step, get_ident, is_atomic_at, register_thread
 
@@ -51,9 +51,7 @@ def _is_at_stray_jump(frame: FrameType) -> bool:
         return False
     high_byte = code[offset - 1] if code[offset - 2] == opmap["EXTENDED_ARG"] else 0
     target = offset + 4 - 2 * (256 * high_byte + code[offset + 1])
-    rows = dis._parse_exception_table(frame.f_code)  # type: ignore[attr-defined]
-    covered = {place for place in (offset, target) for row in rows if row.start <= place < row.end}
-    return covered == {target}
+    return target_at(frame.f_code, offset) is None and target_at(frame.f_code, target) is not None
 
 
 class _Deferred:

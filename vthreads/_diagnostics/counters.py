@@ -4,10 +4,9 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from vthreads._core import runtime, shadows
+from vthreads._core import runtime, shadows, status
 from vthreads._cpython import threads
 from vthreads._cpython.threads import stdlib
-from vthreads._os.unpatched import monotonic
 from vthreads._threads.thread import ThreadState, state_of
 
 
@@ -51,25 +50,22 @@ def stats_with(count: Callable[[ThreadState], int]) -> Stats:
     """`count(state)` says how many threads are in a state, which is the slow part to find out."""
     names = "RUNNABLE", "BLOCKED", "WAITING", "TIMED_WAITING"
     states = [count(ThreadState[name]) for name in names]
-    totals, pools, carriers = runtime.past_counts.copy(), runtime.pools, runtime.carriers()
-    for pool in pools:
-        totals.update(dict(pool.counts))
-    now = monotonic()
-    delays = sorted(each for carrier in carriers for each in carrier.delays.recent(now)) or [0.0]
+    totals, carriers = status.totals(), status.carriers()
+    events, delays = totals.events, totals.delays or [0.0]
     return Stats(
         sum(states),
         *states,  # type: ignore[misc]
         platform_threads=len(platform_threads()),
         carriers=len(carriers),
-        pinned_carriers=sum(carrier.pinned for carrier in carriers),
-        compensating_carriers=sum(pool.compensators.threads for pool in pools),
+        pinned_carriers=sum(carrier.is_pinned for carrier in carriers),
+        compensating_carriers=totals.compensating_carriers,
         scheduling_delay=delays[len(delays) // 2],
         max_scheduling_delay=delays[-1],
         started=runtime.idents.used,
-        steals=totals["steals"],
-        preemptions=totals["preemptions"],
-        compensations=totals["compensations"],
-        pins=totals["pins"],
-        stalls=totals["stalls"],
+        steals=events["steals"],
+        preemptions=events["preemptions"],
+        compensations=events["compensations"],
+        pins=events["pins"],
+        stalls=events["stalls"],
         hand_offs=sum(total.count for total in shadows.totals.copy().values()),
     )

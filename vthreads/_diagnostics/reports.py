@@ -6,14 +6,14 @@ from collections import defaultdict
 from typing import Literal
 
 from vthreads._core import (
-    Carrier,
     Shield,
     Task,
     blocking_unbounded,
     current_task,
-    pins,
     runtime,
     shadows,
+    stalls,
+    status,
 )
 from vthreads._diagnostics import stacks, text, waits
 from vthreads._diagnostics.counters import stats
@@ -101,14 +101,14 @@ def _sample(tasks: list[Task]) -> dict[Task, float]:
 
 
 def _overview() -> Overview:
-    pinning = [place for place in pins.places.copy().values() if place.pins]
+    pinning = [place for place in stalls.places.copy().values() if place.pins]
     pinning.sort(key=lambda place: -place.longest)
     return {
         "version": VERSION,
         "pid": os.getpid(),
         "time": time.time(),
         "stats": dataclasses.asdict(stats()),
-        "carriers": [_carrier(carrier) for carrier in runtime.carriers()],
+        "carriers": [_carrier(carrier) for carrier in status.carriers()],
         "pins": [
             {
                 "count": place.pins,
@@ -124,33 +124,32 @@ def _overview() -> Overview:
 def _c_calls() -> list[CallRow]:
     """The time in long C calls by call site. Those handed off count when they have returned."""
 
-    def row(site: pins.Site, count: int, total: pins.Place | shadows.Total) -> CallRow:
+    def row(site: stalls.Site, count: int, total: stalls.Place | shadows.Total) -> CallRow:
         return {
             "site": _frames([site])[0],
             "count": count,
             "seconds": round(total.seconds, 3),
             "longest": round(total.longest, 3),
-            "stalled": isinstance(total, pins.Place),
+            "stalled": isinstance(total, stalls.Place),
         }
 
-    stalls = [row(site, place.stalls, place) for site, place in pins.places.copy().items()]
-    return stalls + [row(site, total.count, total) for site, total in shadows.totals.copy().items()]
+    stalled = [row(site, place.stalls, place) for site, place in stalls.places.copy().items()]
+    return stalled + [
+        row(site, total.count, total) for site, total in shadows.totals.copy().items()
+    ]
 
 
-def _carrier(carrier: Carrier) -> CarrierRow:
+def _carrier(carrier: status.CarrierStatus) -> CarrierRow:
     task = carrier.task
-    idle = task is carrier.idle_task
     return {
         "name": carrier.name,
         "native_id": carrier.native_id,
-        "state": "idle" if idle else "pinned" if carrier.pinned else "running",
-        "thread": None if idle else task.ident,
-        "thread_name": None if idle else name_of(task.thread, task.ident),
-        "seconds": None if idle else round(time.monotonic() - carrier.mounted_at, 3),
+        "state": "idle" if task is None else "pinned" if carrier.is_pinned else "running",
+        "thread": None if task is None else task.ident,
+        "thread_name": None if task is None else name_of(task.thread, task.ident),
+        "seconds": None if task is None else round(carrier.turn, 3),
         "threads": carrier.started,
-        "queued": len(carrier.ready)
-        + len(carrier.queues.unstarted)
-        + len(carrier.queues.preempted),
+        "queued": carrier.queued,
     }
 
 

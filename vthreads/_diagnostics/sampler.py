@@ -110,7 +110,7 @@ class Sampler:
         """The time of an OS thread that is waiting now goes to where it is next seen to run."""
         self._unplaced[each.ident] += each.used
         if record is None:
-            if not isinstance(each.host, Carrier) or each.host.sleeping:
+            if not isinstance(each.host, Carrier) or each.host.is_asleep:
                 return
             stack = self.table.number(_SCHEDULER)
         elif _state_of(each, record, elapsed) == RUNNING or (

@@ -14,6 +14,7 @@ from vthreads._config import PACKAGE
 from vthreads._core import (
     BlockingCall,
     Task,
+    WaitKind,
     known_hosts,
     number_of,
 )
@@ -73,6 +74,7 @@ def _child_joined(scope: TaskScope, waiter: object) -> int | None:
     return next((child.ident for child in children if waiter in child.joiners), None)
 
 
+_NAMED_KINDS = WaitKind.SLEEP, WaitKind.PARK
 _Describe = Callable[[Any], tuple[str, str, int | None]]
 _KINDS: dict[type, _Describe] = {
     BaseLock: _lock_of,
@@ -86,7 +88,8 @@ _KINDS: dict[type, _Describe] = {
     _socket.socket: lambda on: ("socket", f"socket {_fileno(on)}", None),
     int: lambda on: ("descriptor", f"descriptor {on}", None),
     BlockingCall: lambda on: ("blocking call", f"{_function_name(on.fn)}()", None),
-    str: lambda on: (on if on in ("sleep", "park") else "other", on, None),
+    WaitKind: lambda on: (on.value if on in _NAMED_KINDS else "other", on.value, None),
+    str: lambda on: ("other", on, None),
     object: _object_of("other"),
 }
 
@@ -96,7 +99,7 @@ def wait_of(task: Task) -> Wait | None:
     if waiter is None:
         return None
     on: Any = waiter.on
-    if on is None or not waiter.ticket:
+    if on is None or not waiter.is_pending:
         return None
     for base in type(on).__mro__:
         if base in _KINDS:

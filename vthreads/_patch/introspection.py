@@ -9,15 +9,14 @@ from types import FrameType
 from vthreads._adapters.late_imports import when_imported
 from vthreads._config import PACKAGE
 from vthreads._core import (
-    Task,
     carrier_of,
     innermost_frames,
     known_hosts,
+    parked_exception,
     parked_frame,
     runtime,
     shadows,
 )
-from vthreads._cpython import tracking
 from vthreads._cpython.patching import wrap
 from vthreads._cpython.thread_state import mark_on_call
 from vthreads._cpython.threads import stdlib
@@ -51,7 +50,7 @@ def _current_frames(original: Callable[[], dict[int, FrameType]]) -> Callable[..
 
 def _current_exceptions(original: Callable[[], dict[int, object]]) -> Callable[..., object]:
     def current_exceptions() -> dict[int, object]:
-        found = {task.ident: _as_listed(_parked_exception(task)) for task in runtime.tasks()}
+        found = {task.ident: _as_listed(parked_exception(task)) for task in runtime.tasks()}
         hosts, running = known_hosts(), original()
         # A shadow goes last, since its caller's carrier does not know what a callback is handling.
         for os_ident in sorted(running, key=shadows.callers_among(running).__contains__):
@@ -59,12 +58,6 @@ def _current_exceptions(original: Callable[[], dict[int, object]]) -> Callable[.
         return {ident: found[ident] for ident in sys._current_frames() if ident in found}
 
     return current_exceptions
-
-
-def _parked_exception(task: Task) -> BaseException | None:
-    """The exception that a parked thread is handling is the only one that its greenlet holds."""
-    held = tracking.referents(task.greenlet) if parked_frame(task) else []
-    return next((each for each in held if isinstance(each, BaseException)), None)
 
 
 def _as_listed(error: BaseException | None) -> object:
@@ -85,7 +78,7 @@ def _on_os_thread(original: Callable[..., object]) -> Callable[..., object]:
             if not found and task is None:
                 raise ProcessLookupError(3, "No such thread")
             carrier = task and (carrier_of(task) or runtime.carriers()[0])
-            ident = found[0] if found else carrier.idle_task.ident or get_ident()  # type: ignore[union-attr]
+            ident = found[0] if found else carrier.ident or get_ident()  # type: ignore[union-attr]
         return original(ident, *args)
 
     return call

@@ -48,13 +48,13 @@ class Clock:
     def next_deadline(self) -> float | None:
         timers = self._timers
         while timers:
-            if timers[0][2].ticket:
+            if timers[0][2].is_pending:
                 return timers[0][0]
             heappop(timers)
         return None
 
     def has_only_sleepers(self) -> bool:
-        return all(waiter.on is SLEEP for _, _, waiter in self._timers if waiter.ticket)
+        return all(waiter.on is SLEEP for _, _, waiter in self._timers if waiter.is_pending)
 
     def advance(self, seconds: float) -> None:
         """Follow real time for a while, up to the next deadline at most."""
@@ -65,15 +65,14 @@ class Clock:
         """Go to the next deadline. Return the tasks that wait for it, longest wait first."""
         timers = self._timers
         moment, order, waiter = heappop(timers)
-        tasks = waiter.ticket.copy()
-        if timers and timers[0][0] <= (latest := moment + _TIE):
-            due = [(order, waiter)]
-            while timers and timers[0][0] <= latest:
-                deadline, order, waiter = heappop(timers)
-                if waiter.ticket:
-                    moment = deadline
-                    due.append((order, waiter))
-            tasks = [task for _, waiter in sorted(due) for task in waiter.ticket.copy()]
+        due = [(order, waiter)]
+        latest = moment + _TIE
+        while timers and timers[0][0] <= latest:
+            deadline, order, waiter = heappop(timers)
+            if waiter.is_pending:
+                moment = deadline
+                due.append((order, waiter))
+        tasks = [task for _, waiter in sorted(due) if (task := waiter.waiting_task()) is not None]
         if moment > self.now:
             # The sum that gave the deadline may have been rounded down, and no wait may seem short.
             is_exact = ((moment - self.now) * _EXACT).is_integer()

@@ -17,11 +17,11 @@ from vthreads._core import (
     FileWaiter,
     Host,
     SteppedCarrier,
-    SteppedPool,
     Task,
     Wait,
-    runtime,
+    WaitKind,
     task_of_platform_thread,
+    unstepped_tasks,
 )
 from vthreads._cpython.threads import platform_threads, stdlib
 from vthreads._os.unpatched import os
@@ -31,7 +31,7 @@ from vthreads._sync.lock import BaseLock
 
 GRACE = 1.0  # Seconds of real time for an outside that may or may not be involved.
 GRACE_LEFT = "_vthreads_grace_left"  # A condition's attribute. It is 0 if a simulation made it.
-_OUTSIDE_WORDS = ("child process", "a child process", "a semaphore", "the main thread")
+_ENDED_OUTSIDE = WaitKind.CHILD_PROCESS, WaitKind.SEMAPHORE, WaitKind.MAIN_THREAD
 
 
 def is_call(waiter: Wait | None) -> bool:
@@ -44,7 +44,7 @@ def _is_idle(task: Task) -> bool:
     waiter = task.waiter
     return task.done or (
         waiter is not None
-        and bool(waiter.ticket)
+        and waiter.is_pending
         and getattr(waiter, "deadline", None) is None
         and not isinstance(waiter, FileWaiter)
         and not is_call(waiter)
@@ -64,7 +64,7 @@ def _is_running(pid: int) -> bool:
 
 def _awaited_by(task: Task) -> object:
     waiter = task.waiter
-    return waiter.on if waiter is not None and waiter.ticket else None
+    return waiter.on if waiter is not None and waiter.is_pending else None
 
 
 class _OutsideThreads:
@@ -76,21 +76,16 @@ class _OutsideThreads:
     """
 
     def __init__(self, carrier: SteppedCarrier, caller: Task) -> None:
-        self._own, self.caller = carrier.registry, caller
+        self._carrier, self.caller = carrier, caller
         self._census = self._count()
         self._at_start = {task: _awaited_by(task) for task in self._list()}
         self._watched = self._to_watch()
 
     def _count(self) -> tuple[int, int]:
-        virtual = -len(self._own)
-        for pool in runtime.pools:
-            for carrier in pool.regular:
-                virtual += len(carrier.registry)
-        return virtual, dict.__len__(stdlib._active)
+        return self._carrier.count_threads_elsewhere(), dict.__len__(stdlib._active)
 
     def _list(self) -> list[Task]:
-        pools = [pool for pool in runtime.pools if not isinstance(pool, SteppedPool)]
-        tasks = [task for pool in pools for task in pool.tasks()]
+        tasks = unstepped_tasks()
         for ident, thread in platform_threads().items():
             if not isinstance(thread, stdlib._DummyThread):
                 tasks.append(task_of_platform_thread(thread, ident))
@@ -147,14 +142,16 @@ class Outside:
         clock = self._clock
         if self.children:
             self.children = set(filter(_is_running, self.children))
-        if self.children and self._carrier.reactor.table:
+        if self.children and self._carrier.awaits_descriptors:
             return math.inf
         is_helped = self._threads.any_works_for_the_run()
         if clock.next_deadline() is None:
             if is_helped:
                 return math.inf
             # Another process may yet connect to a socket here.
-            return grace if self._carrier.reactor.table or self._threads.any_is_at_work() else 0
+            return (
+                grace if self._carrier.awaits_descriptors or self._threads.any_is_at_work() else 0
+            )
         if is_helped or self.children:
             return GRACE if clock.has_only_sleepers() else math.inf
         return math.inf if self._shared and self._threads.any_is_at_work() else 0
@@ -167,10 +164,10 @@ class Outside:
 
     def _is_awaited(self) -> bool:
         found = False
-        files = self._files_by_waiter()
+        files = self._carrier.awaited_descriptors()
         for task, waiter in list(self.waits.items()):
             on = waiter.on
-            if not waiter.ticket:
+            if not waiter.is_pending:
                 del self.waits[task]
             elif isinstance(on, threading.Condition) and vars(on).get(GRACE_LEFT, GRACE):
                 self._shared.add(on)
@@ -188,17 +185,9 @@ class Outside:
             return holder is not None and self._is_at_work_outside(holder)
         if isinstance(on, Task):
             return self._is_at_work_outside(on)
-        if isinstance(on, str):
-            return on.startswith(_OUTSIDE_WORDS)
+        if isinstance(on, WaitKind):
+            return on in _ENDED_OUTSIDE
         return isinstance(on, (BlockingCall, Host, threading.Thread))
 
     def _is_at_work_outside(self, task: Task) -> bool:
-        is_own = task.ident in self._carrier.registry or task.carrier is self._carrier
-        return not (is_own or task is self._threads.caller or _is_idle(task))
-
-    def _files_by_waiter(self) -> dict[Wait, list[tuple[int, int]]]:
-        files: dict[Wait, list[tuple[int, int]]] = {}
-        for fd, watching in self._carrier.reactor.table.items():
-            for events, waiter in watching:
-                files.setdefault(waiter, []).append((fd, events))
-        return files
+        return not (self._carrier.owns(task) or task is self._threads.caller or _is_idle(task))

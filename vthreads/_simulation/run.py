@@ -78,14 +78,14 @@ class Run:
         self._started = self._non_daemons = 0
         self._successor: SimulatedThread | None = None  # It has been chosen at a switch point.
         self._settling: deque[Waiter] = deque()
-        self._verdict: tuple[type[Exception], str] | None = None
+        self._conclusion: tuple[type[Exception], str] | None = None
         self._sightings: list[report.Sighting] = []
         self._has_collected = False
         self._is_round_over = False  # A thread has gone on computing after `Unwind`.
 
     @property
     def has_failed(self) -> bool:
-        return self.failure is not None or self._verdict is not None
+        return self.failure is not None or self._conclusion is not None
 
     @property
     def has_threads(self) -> bool:
@@ -93,8 +93,8 @@ class Run:
 
     def conclude(self, kind: type[Exception], headline: str) -> None:
         """From any thread: end the run with an error that shows each thread's stack."""
-        if self.state is RUNNING and self._verdict is None:
-            self._verdict = kind, headline
+        if self.state is RUNNING and self._conclusion is None:
+            self._conclusion = kind, headline
 
     def take_sightings(self, running: FrameType | None) -> None:
         self._sightings = self._sightings or report.sight(self._threads, running)
@@ -102,11 +102,11 @@ class Run:
     # The caller's thread runs these once the run is over.
 
     def stuck_threads(self) -> str | None:
-        return self._verdict and report.stuck_threads(self._verdict[1], self._sightings)
+        return self._conclusion and report.stuck_threads(self._conclusion[1], self._sightings)
 
     def word_failure(self) -> None:
-        if self.failure is None and self._verdict is not None:
-            self.failure = self._verdict[0](self.stuck_threads())
+        if self.failure is None and self._conclusion is not None:
+            self.failure = self._conclusion[0](self.stuck_threads())
         elif self.failure is not None and self._culprit is not None and self._culprit.number:
             self.failure.add_note(f"It was not caught in {report.label(self._culprit)}.")
 
@@ -170,11 +170,11 @@ class Run:
         A lone timer is most of a long simulation, and this saves two fifths of its time.
         """
         carrier, runnable = self.carrier, self.schedule.runnable
-        if runnable or carrier.reactor.table or self._settling or self.turns >= limits.MOST_TURNS:
+        if runnable or self._settling or self.turns >= limits.MOST_TURNS:
             return False
         if self.state is not RUNNING or self.has_failed or self.outside.patience(self._grace):
             return False
-        if carrier.ready or carrier.queues.unstarted or self.clock.next_deadline() is None:
+        if carrier.may_have_news or self.clock.next_deadline() is None:
             return False
         self._jump()
         if len(runnable) > 1 or not runnable.pop(thread.number, None):
@@ -201,18 +201,18 @@ class Run:
     def _at_point(self, frame: FrameType, site: tuple[CodeType, int], where: str) -> None:
         self.points += 1
         carrier = self.carrier
-        if self.state is not RUNNING or self._verdict or self.points > limits.MOST_POINTS:
+        if self.state is not RUNNING or self._conclusion or self.points > limits.MOST_POINTS:
             if self.points % QUANTUM == 0:
                 self.exceed(frame, limits.TOO_MANY_POINTS)
             return
-        if carrier.reactor.table or carrier.ready or carrier.queues.unstarted:
+        if carrier.may_have_news:
             self._look_around()
         if self.schedule.runnable and (rival := self.schedule.rival_of(self.current, site)):
             self._preempt(frame, report.Step(self.current, *site, where), *rival)
 
     @atomic
     def _look_around(self) -> None:
-        if self.carrier.reactor.table:
+        if self.carrier.awaits_descriptors:
             self.carrier.poll(0)
         self._collect()
 
@@ -237,13 +237,13 @@ class Run:
             raise Unwind
 
     def on_request(self, frame: FrameType) -> Error | None:
-        if self.carrier.task is self.carrier.idle_task:
+        if self.carrier.is_idle:
             return None
         computation = self.current.computation = self.current.computation or limits.Computation()
         computation.sample((self.turns, self.points))
         is_endless = computation.total >= limits.LONGEST_COMPUTATION
         try:
-            if is_endless or self.state is not RUNNING or self._verdict:
+            if is_endless or self.state is not RUNNING or self._conclusion:
                 self.exceed(frame, limits.TOO_LONG)
             elif computation.slice >= limits.SLICE and self.carrier.can_preempt(frame):
                 self.block(None, None)
@@ -289,18 +289,18 @@ class Run:
 
     def _run(self) -> None:
         runnable, carrier = self.schedule.runnable, self.carrier
-        while self._non_daemons and self.failure is None and self._verdict is None:
+        while self._non_daemons and self.failure is None and self._conclusion is None:
             if self.turns >= limits.MOST_TURNS:
                 self.conclude(LimitError, limits.too_many_turns(self.clock.elapsed))
             elif self._successor is not None:
                 thread, self._successor = self._successor, None
                 self._give_turn(thread)
             else:
-                if carrier.reactor.table:
+                if carrier.awaits_descriptors:
                     self._look_around()
                 if runnable or self._idle():
                     self._give_turn(self.schedule.take_next(self.current))
-        if self._verdict is not None:
+        if self._conclusion is not None:
             self.take_sightings(None)
 
     def _give_turn(self, thread: SimulatedThread) -> None:
@@ -310,9 +310,9 @@ class Run:
         carrier.run_turn(task)
         while is_call(waiter := thread.waiter) and self._hold(thread):
             carrier.run_turn(task)
-        if carrier.ready or carrier.queues.unstarted:
+        if carrier.has_arrivals:
             self._collect()
-            if waiter is not None and not (task.interruption or task.scopes):
+            if waiter is not None and not task.is_cancellable:
                 self._drop_stale_notification(thread, waiter)
         if task.done:
             self.schedule.runnable.pop(thread.number, None)
@@ -322,7 +322,7 @@ class Run:
 
     def _drop_stale_notification(self, thread: SimulatedThread, waiter: Wait) -> None:
         """A call that ended before its caller could unmount has left one, by chance."""
-        if waiter.ticket and (waiter.deadline is None or waiter.deadline > self.clock.now):
+        if waiter.is_pending and (waiter.deadline is None or waiter.deadline > self.clock.now):
             self.schedule.runnable.pop(thread.number, None)
 
     def _hold(self, thread: SimulatedThread) -> bool:
@@ -342,10 +342,10 @@ class Run:
         """Every thread waits. Return whether one can now run."""
         runnable, clock, carrier = self.schedule.runnable, self.clock, self.carrier
         waited = 0.0
-        while self._verdict is None:
+        while self._conclusion is None:
             patience = self.outside.patience(self._grace) - waited
             # This comes second, since the outside may have done its last deed a moment ago.
-            if carrier.reactor.table or carrier.ready or carrier.queues.unstarted:
+            if carrier.may_have_news:
                 self._look_around()
             if runnable:
                 return True

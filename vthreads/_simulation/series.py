@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from vthreads._config import gil_enabled
 from vthreads._core import ParkingLot, Shield, atomic, current_task, new_stepped_pool
 from vthreads._cpython.empty_loops import break_out, is_caught_in_one
+from vthreads._cpython.preemption_requests import WHOLE_STACK
 from vthreads._simulation import limits
 from vthreads._simulation.clock import real_monotonic
 from vthreads._simulation.errors import LimitError, Unwind
@@ -20,7 +21,6 @@ __tracebackhide__ = True  # pytest leaves this module's frames out of a failure.
 
 _LOOK = 0.05  # The caller looks this often at how the run is going.
 _LONGEST_STOP = 2.0  # A caller that is interrupted waits this long for the threads to unwind.
-_WHOLE_STACK = 20  # The preemption request is armed as if for so many tries.
 
 
 def first_failure(runs: Iterator[Run]) -> Run | None:
@@ -68,16 +68,13 @@ class _Series:
     @atomic
     def _arm(self, run: Run) -> None:
         carrier = self._pool.carrier
-        if carrier.preemption_request is not None and carrier.task is not carrier.idle_task:
-            carrier.preemption_request.arm(_WHOLE_STACK)
-            if (
-                gil_enabled()
-                and (frame := carrier.preemption_request.frame())
-                and is_caught_in_one(frame)
-            ):
+        request = carrier.preemption_request
+        if request is not None and not carrier.is_idle:
+            request.arm(WHOLE_STACK)
+            if gil_enabled() and (frame := request.frame()) and is_caught_in_one(frame):
                 run.conclude(LimitError, limits.TOO_LONG)
                 run.take_sightings(frame)
-                break_out(carrier.idle_task.ident, Unwind)
+                break_out(carrier.ident, Unwind)
 
     def _stop(self, error: BaseException) -> None:
         self._interrupt_hub()

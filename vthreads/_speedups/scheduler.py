@@ -9,10 +9,10 @@ from vthreads._core.monitor import collector, untracking
 from vthreads._core.parking_lot import ParkingLot, join
 from vthreads._core.platform_host import PlatformHost
 from vthreads._core.runtime import runtime
-from vthreads._core.scheduler import carrier
+from vthreads._core.scheduler import carrier, locality
 from vthreads._core.scheduler.reactor import Reactor
 from vthreads._core.scheduler.run_queues import RunQueues
-from vthreads._core.task import DONE, GONE, QUEUED, STARTED, Host, Task
+from vthreads._core.task import DONE, GONE, QUEUED, SLEEP, STARTED, Host, Task
 from vthreads._core.waiter import Waiter
 from vthreads._cpython import dead_locals, fast_wrappers, gc_state, lazy_imports, thread_state
 from vthreads._cpython.sections import call_out
@@ -34,12 +34,13 @@ def start(compiled: ModuleType, objects: dict[str, object]) -> None:
         "RunQueues": RunQueues,
         "Task": Task,
         "Waiter": Waiter,
-        "BRIEF": carrier.BRIEF,
+        "BRIEF": locality.BRIEF,
         "DONE": DONE,
         "Dummy": dead_locals.Dummy,
         "GONE": GONE,
         "MARK": thread_state._MARK,
         "QUEUED": QUEUED,
+        "SLEEP": SLEEP,
         "STARTED": STARTED,
         "USUAL_ENVIRONMENT": floating_point.USUAL_ENVIRONMENT,
         "USUAL_MODE": floating_point.USUAL,

@@ -7,14 +7,24 @@ from collections.abc import Callable
 from threading import TIMEOUT_MAX
 from typing import Self, TypeVar
 
-from vthreads._core import SLEEP, Alarm, NoPreemption, Shield, Task, Waiter, atomic, current_host
+from vthreads._core import (
+    SLEEP,
+    Alarm,
+    NoPreemption,
+    Shield,
+    Task,
+    Waiter,
+    WaitKind,
+    atomic,
+    current_host,
+)
 from vthreads._cpython import signals
 from vthreads._os import unpatched
 from vthreads._os.unpatched import monotonic
 from vthreads._sync.coroutines import CoroutineAlarm, CoroutineShield, current_coroutine
 
 T = TypeVar("T")
-_PARKED = "park"
+_PARKED = WaitKind.PARK
 _ZERO = 0
 
 

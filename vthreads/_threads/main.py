@@ -13,6 +13,7 @@ from vthreads._core import (
     Task,
     TaskState,
     Waiter,
+    WaitKind,
     atomic,
     atomic_step,
     current_host,
@@ -38,7 +39,7 @@ class _Request(Generic[T]):
         self._fn = fn
         self._context = contextvars.copy_context()
         self.error: BaseException | None = None
-        self.waiter = Waiter(current_host(), "the main thread")
+        self.waiter = Waiter(current_host(), WaitKind.MAIN_THREAD)
 
     @atomic_step
     def serve(self) -> None:

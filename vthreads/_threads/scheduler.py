@@ -11,7 +11,7 @@ def close_pool(pool: Pool) -> None:
     me = current_task()
     try:
         # One that has just ended still counts, since it may have started another first.
-        while pool in runtime.pools and (
+        while runtime.is_running(pool) and (
             tasks := [task for task in pool.tasks() if not (task.daemon or task is me)]
         ):
             for task in tasks:

@@ -46,7 +46,7 @@ def state_of(task: Task | None) -> ThreadState:
     waiter = task.waiter
     if task.done:
         return ThreadState.TERMINATED
-    if waiter is None or not waiter.ticket:
+    if waiter is None or not waiter.is_pending:
         return ThreadState.RUNNABLE
     if issubclass(type(waiter.on), BaseLock):
         return ThreadState.BLOCKED
@@ -146,9 +146,7 @@ class Thread(threading.Thread, Generic[T_co]):
         task = self._vthreads_task
         assert task is not None
         task.ident = get_ident()
-        host = current_host()
-        host.task = task
-        host.cooperative += 1
+        current_host().run_interruptibly(task)
         run, context = self.run, vars(self).pop("_vthreads_context")
 
         def run_and_report() -> None:

@@ -74,8 +74,7 @@ def _free_locals(tasks: Iterable[Task]) -> None:
         # From 3.13 each local forgets a thread when that thread's sentinel dies.
         for reference in weakref.getweakrefs(task.sentinel):
             reference.__callback__(reference)
-        with contextlib.suppress(AttributeError, ValueError):  # It was mounted.
-            task.greenlet.gr_context = None
+        task.drop_context()
 
 
 def _on_clearing() -> None:
@@ -96,7 +95,7 @@ def _set_async_exception(ident: int, error: async_exceptions.Error | None) -> bo
         return False
     if error is None:
         if task.interruption is not Interrupted:
-            task.interruption = None
+            task.withdraw_interrupt()
     elif task is current_task():
         raise error
     else:

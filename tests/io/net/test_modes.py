@@ -90,7 +90,7 @@ def test_sockets_contexts_and_bound_methods_from_before_patching_park(certificat
             far.send(b"c")
 
         with vthreads.Scheduler(1) as scheduler:
-            scheduler._pool._add_spare = lambda cap: None
+            scheduler._pool._add_spare = lambda: None
             start = vthreads.Thread.of_virtual().scheduler(scheduler).start
             threads = [start(*wait) for wait in waits]
             start(answer)

@@ -117,7 +117,7 @@ def test_waits_for_any_child_park_and_waiting_leaves_the_descriptors_to_the_prog
         vthreads.patch_all()
         gate, opener = os.pipe()
         with vthreads.Scheduler(1) as scheduler:
-            scheduler._pool._add_spare = lambda cap: None
+            scheduler._pool._add_spare = lambda: None
             start = vthreads.Thread.of_virtual().scheduler(scheduler).start
             start(int).join()
             resource.setrlimit(resource.RLIMIT_NOFILE, (32, 32))

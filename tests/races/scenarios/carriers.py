@@ -148,7 +148,7 @@ def closing_waits_for_a_child_on_another_carrier(stage):
     assert ended
 
 
-@scenario("_core.scheduler.compensation", "_core.waiter")
+@scenario("_core.blocking_calls.compensation", "_core.waiter")
 def shipped_calls_return_once(stage):
     """The second call may meet the first one's compensating carrier as it goes idle, or retires."""
     stage.carriers(1)
@@ -164,7 +164,7 @@ def shipped_calls_return_once(stage):
     assert not stage.stalled
 
 
-@scenario("_core.scheduler.compensation")
+@scenario("_core.blocking_calls.compensation")
 def calls_queued_at_the_cap_all_run(stage):
     stage.carriers(1, max_carriers=2)
     calls = []

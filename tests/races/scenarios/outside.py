@@ -10,7 +10,7 @@ from tests.races.stage import scenario
 
 SIGNALS = (*WAITER, "_sync.lock", "_concurrent.channel")
 DESCRIPTORS = ("_core.descriptors", "_core.scheduler.reactor", "_io.net.socket_call")
-PREEMPTION = ("_core.monitor.preemption", "_core.monitor.monitor")
+PREEMPTION = ("_core.monitor.preemption", "_core.monitor.monitor", "_core.monitor.watch")
 
 
 class StopError(Exception):

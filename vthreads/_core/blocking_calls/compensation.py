@@ -1,9 +1,5 @@
 """Compensating carriers: OS threads that make a blocking call while its virtual thread is parked.
 
-The call keeps its caller's identity: the same task, context and thread-local state. It is never
-abandoned, since it may be writing into the caller's buffers, so an interrupt that comes during
-it is left for the thread's next call.
-
 A call that waits with no bound, for something that another such call may have to provide, does
 not count towards `max_carriers`.
 """
@@ -18,7 +14,8 @@ from vthreads._config import PoolSettings
 from vthreads._core.cancellation import Shield
 from vthreads._core.current import hosts
 from vthreads._core.platform_host import PlatformHost
-from vthreads._core.scheduler.carrier import Carrier, PoolState, exit_if_forked
+from vthreads._core.scheduler.carrier import Carrier, PoolState
+from vthreads._core.scheduler.ending import exit_if_forked
 from vthreads._core.task import Host, Task
 from vthreads._core.waiter import Waiter
 from vthreads._cpython import sections

@@ -14,6 +14,7 @@ from types import CodeType, FrameType
 from vthreads._config import PACKAGE
 from vthreads._core.cancellation import Alarm
 from vthreads._core.task import Task
+from vthreads._cpython.exception_tables import target_at
 from vthreads._errors import Interrupted, is_forced
 
 # These count the places that have been passed over since the interrupt came due.
@@ -93,21 +94,13 @@ def _is_turn_of_loop(code: CodeType, offset: int) -> bool:
 
     The jump that ends an `except` clause may land on the call of an `__exit__` method.
     """
-    bytecode = dis.Bytecode(code)
-    entries = bytecode.exception_entries  # type: ignore[attr-defined]
-
-    def handler_at(place: int) -> int | None:
-        return next((each.target for each in entries if each.start <= place < each.end), None)
-
-    for jump in bytecode:
+    for jump in dis.get_instructions(code):
         is_backward = "BACKWARD" in jump.opname and "NO_INTERRUPT" not in jump.opname
         if not is_backward or offset not in (jump.offset, jump.argval):
             continue
         # From 3.13 only loops use this instruction. 3.12 may leave it out of the block around it.
-        if sys.version_info >= (3, 13) or handler_at(jump.offset) in (
-            None,
-            handler_at(jump.argval),
-        ):
+        handler = None if sys.version_info >= (3, 13) else target_at(code, jump.offset)
+        if handler in (None, target_at(code, jump.argval)):
             return True
     return False
 

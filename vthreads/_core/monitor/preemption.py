@@ -1,7 +1,6 @@
 """Answers a preemption request, on the carrier: whether to interrupt or switch out its task."""
 
 import _imp
-import dis
 from types import FrameType
 
 from vthreads._config import PACKAGE
@@ -12,6 +11,7 @@ from vthreads._core.scheduler.bound_carrier import BoundCarrier
 from vthreads._core.scheduler.carrier import Carrier
 from vthreads._core.task import Task
 from vthreads._cpython.async_exceptions import Error
+from vthreads._cpython.exception_tables import handlers
 from vthreads._cpython.patching import original
 from vthreads._cpython.sections import atomic, call_out
 from vthreads._errors import Interrupted, is_forced
@@ -20,9 +20,8 @@ from vthreads._os.unpatched import get_ident, monotonic
 
 _import_lock_held = original(_imp.lock_held)
 _locks_are_virtual = False
-_passes: dict[
-    int, int
-] = {}  # For each OS thread, it counts the places refused for a forced interrupt.
+# For each OS thread, this counts the safe points that were unfit for a forced interrupt.
+_passes: dict[int, int] = {}
 
 
 def allow_while_holding_locks() -> None:
@@ -50,12 +49,12 @@ def on_request(carrier: Carrier, frame: FrameType) -> Error | None:
     carrier.halt_if_exiting()
     if forced is not None:
         return forced
-    if pacing.requests and _can_switch_at(frame, carrier):
+    if pacing.requests and can_switch_at(frame, carrier):
         call_out(pacing.answer)
     turn = now - carrier.mounted_at
     overrun = 0 < carrier.pool.settings.time_slice <= turn
     overrun = overrun and not collector.keeps_carrier(task, turn)
-    if not (overrun or has_async_exception(task)) or not _can_switch_at(frame, carrier):
+    if not (overrun or has_async_exception(task)) or not can_switch_at(frame, carrier):
         return None
     if overrun:
         carrier.pool.count("preemptions")
@@ -120,17 +119,16 @@ def _can_stop(carrier: Carrier | BoundCarrier) -> bool:
     )
 
 
-def _can_switch_at(frame: FrameType, carrier: Carrier) -> bool:
+def can_switch_at(frame: FrameType, carrier: Carrier) -> bool:
     return (_locks_are_virtual or not _may_hold_lock(frame)) and _can_stop(carrier)
 
 
 def _may_hold_lock(frame: FrameType | None) -> bool:
     """Whether any frame of the program is inside a `with` or `try` block."""
     while frame is not None:
-        if not frame.f_code.co_filename.startswith(PACKAGE):
-            entries = dis.Bytecode(frame.f_code).exception_entries  # type: ignore[attr-defined]
-            # 3.13 leaves a loop's backward jump out of the block around it, so allow for one.
-            if any(entry.start <= frame.f_lasti < entry.end + 4 for entry in entries):
-                return True
+        rows = [] if frame.f_code.co_filename.startswith(PACKAGE) else handlers(frame.f_code)
+        # 3.13 leaves a loop's backward jump out of the block around it, so allow for one.
+        if any(row.start <= frame.f_lasti < row.end + 4 for row in rows):
+            return True
         frame = frame.f_back
     return False

@@ -23,7 +23,7 @@ from vthreads._core.current import hosts
 from vthreads._core.monitor.standby import standby
 from vthreads._core.platform_host import PlatformHost
 from vthreads._core.scheduler import ending
-from vthreads._core.scheduler.carrier import CarrierPool, exit_if_forked, report_failure
+from vthreads._core.scheduler.carrier import CarrierPool
 from vthreads._core.task import GONE, STARTED, Task
 from vthreads._cpython import sections
 from vthreads._cpython.async_exceptions import Error
@@ -120,10 +120,8 @@ def _run(task: Task, pool: CarrierPool, os_thread: list[object], on_request: OnR
             task.thread._vthreads_value = value  # type: ignore[union-attr]
             del value
     except BaseException as error:
-        report_failure(task, error)
-    state.clear_hooks()
-    call_out(ending.let_go, task, getcurrent(), state)
-    exit_if_forked(carrier, task)
+        ending.report_failure(task, error)
+    ending.release_all(task, carrier, getcurrent(), state)
     carrier.preemption_request.close()
     carrier.preemption_request = carrier.bell_group = None  # The task still names its carrier.
     carrier.state = GONE

@@ -1,7 +1,7 @@
 """A carrier: an OS thread that runs virtual threads, each on a greenlet.
 
 A greenlet cannot change OS thread, so a task gets one when it first mounts, and only unstarted
-tasks can be stolen. Greenlets are reused, because a new one costs thirty switches.
+tasks can be stolen. These greenlets, the workers, are reused: a new one costs thirty switches.
 
 A parking task switches straight to the next one. The carrier's own greenlet, the hub, gets a turn
 when nothing is ready or `hub_due` has passed. It fires timers, polls, shares the time between the
@@ -11,13 +11,12 @@ depth of the one that starts it.
 A carrier's life is one atomic section, which it leaves only to run a task's own code.
 """
 
-import contextlib
 import enum
 from collections import deque
 from collections.abc import Callable
 from contextvars import Context
 from itertools import repeat
-from typing import NoReturn, Protocol
+from typing import Protocol
 
 from greenlet import getcurrent, greenlet
 
@@ -26,8 +25,10 @@ from vthreads._core import lifecycle, notices, spin_wait
 from vthreads._core.current import hosts
 from vthreads._core.monitor import collector
 from vthreads._core.monitor.standby import standby
+from vthreads._core.notices import RETRY_PAUSE
 from vthreads._core.scheduler import ending, memory
 from vthreads._core.scheduler.delays import Delays
+from vthreads._core.scheduler.locality import Locality
 from vthreads._core.scheduler.reactor import Reactor
 from vthreads._core.scheduler.run_queues import PREEMPTED, READY, UNSTARTED, Preempted, RunQueues
 from vthreads._core.scheduler.timers import Timers
@@ -38,14 +39,10 @@ from vthreads._cpython.preemption_requests import PreemptionRequest
 from vthreads._cpython.sections import INSIDE, atomic_step, call_out
 from vthreads._cpython.thread_state import MovableState
 from vthreads._os import floating_point, unpatched
-from vthreads._os.unpatched import get_ident, get_native_id, monotonic, os
+from vthreads._os.unpatched import get_ident, get_native_id, monotonic
 
 _LIGHT_SLEEP = 0.005  # A carrier that is idle for longer dozes, and lets the monitor sleep too.
-_IDLE_WORKERS = 256
-_SHORTAGE_PAUSE = 0.001
-# Moving a task to another core costs more than running it, if it ends within this many seconds.
-BRIEF = 1e-5
-_PARKING, _MOST_LEEWAY = 1e-4, 1e-3  # See `Carrier._earn`.
+_IDLE_WORKERS = 256  # So many greenlets are kept for reuse.
 
 # This ends a brief task and mounts the next, as `_work` does. It gives that task, or `DECLINED`.
 chain_in_c: Callable[[greenlet], Task] | None = None
@@ -84,12 +81,13 @@ class CarrierPool(Protocol):
 
     def spread(self, carrier: "Carrier") -> None: ...
 
-    def patience(self, carrier: "Carrier") -> float | None: ...
+    def idle_timeout(self, carrier: "Carrier") -> float | None: ...
 
 
 class Carrier(Host):
     __slots__ = (
         "_bound_work",
+        "_locality",
         "answered_at",
         "delays",
         "hub",
@@ -97,7 +95,6 @@ class Carrier(Host):
         "idle_task",
         "idle_workers",
         "keeps_children",
-        "leeway",
         "mounted_at",
         "name",
         "native_id",
@@ -130,13 +127,32 @@ class Carrier(Host):
         self.idle_workers: list[greenlet] = []
         self.started = 0  # It counts the tasks that have mounted here and not ended.
         self.hub_due = 0.0
-        self.leeway = 0.0 if pool.settings.parallelism > 1 else _MOST_LEEWAY
-        self.keeps_children = False  # Its recent tasks were brief, so new ones are not spread.
+        self._locality = Locality() if pool.settings.parallelism > 1 else None
+        self.keeps_children = self._locality is None  # See `placement.py`.
         self.native_id = get_native_id()  # This becomes the carrier's own once it runs.
         # The monitor reads these, and owns `pinned`.
         self.mounted_at = self.answered_at = monotonic()
         self.preemption_request: PreemptionRequest | None = None
         self.pinned = False
+
+    @property
+    def ident(self) -> int:
+        """Its OS thread's, or 0 before that has begun."""
+        return self.idle_task.ident
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no task is mounted."""
+        return self.task is self.idle_task
+
+    @property
+    def is_asleep(self) -> bool:
+        return self.sleeping
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether more than one task has started here and not ended."""
+        return self.started > 1
 
     def wake(self) -> bool:
         if self.state is GONE:
@@ -169,12 +185,15 @@ class Carrier(Host):
             try:
                 on_resume = collector.before_switch(task, self.top_of_stack)
             except OSError:
-                return unpatched.sleep(_SHORTAGE_PAUSE)  # The caller will look again.
+                return unpatched.sleep(RETRY_PAUSE)  # The caller will look again.
         thread_state = self.thread_state
-        a, b, c, d, e = thread_state.in_use
-        if d or e:
+        profiled, traced, has_generator_hooks, has_dictionary, has_locals = thread_state.in_use
+        saved = None
+        if has_dictionary or has_locals:
             task.dictionary, task.sentinel = thread_state.storage()
-        saved = thread_state.take() if a or b or c or d or e else None
+            saved = thread_state.take()
+        elif profiled or traced or has_generator_hooks:
+            saved = thread_state.take()
         section = thread_state.section[0]
         now = task.since = self.mounted_at = monotonic()
         try:
@@ -219,105 +238,88 @@ class Carrier(Host):
 
     @atomic_step
     def _work(self) -> None:
-        """The body of every greenlet: run one unstarted task after another."""
+        """The body of every greenlet but the hub: run one unstarted task after another.
+
+        Tasks are called from this very frame, as one more would cost every parked thread memory.
+        """
         worker = getcurrent()  # This reference also saves a parked task from `GreenletExit`.
-        unstarted, hub, thread_state = self.queues.unstarted, self.hub, self.thread_state
-        section, in_use = thread_state.section, thread_state.in_use
-        profiled, traced, has_generator_hooks, has_dictionary, _ = in_use
-        has_peers = self.pool.settings.parallelism > 1
+        state = self.thread_state
+        profiled, traced = state.in_use[:2]
         while True:
-            try:
-                task = unstarted.popleft()
-            except IndexError:  # It has been stolen.
-                pass
-            else:
-                self.task = task
-                task.carrier = self
-                task.state = STARTED
-                self.started += 1
-                if self.reserve is not None:
-                    self.reserve.refill()
-                chain = chain_in_c if self.leeway >= _MOST_LEEWAY else None
-                if has_peers:
-                    self._earn(-_PARKING)
+            if (task := self._mount_unstarted()) is not None:
+                chain = chain_in_c if self.keeps_children else None
                 try:
-                    section[0] = 0
+                    state.section[0] = 0
                     while True:
-                        now = self.mounted_at
-                        value = task.fn(*task.args)  # type: ignore[misc]
-                        if value is not None:
+                        if (value := task.fn(*task.args)) is not None:  # type: ignore[misc]
                             task.thread._vthreads_value = value  # type: ignore[union-attr]
                             value = None
-                        if chain is None or self.mounted_at is not now:
-                            break
-                        if (following := chain(worker)) is DECLINED:
+                        if chain is None or (following := chain(worker)) is DECLINED:
                             break
                         task = following
                     if profiled or traced:
-                        thread_state.suspend_hooks()
-                    section[0] = INSIDE
+                        state.suspend_hooks()
+                    state.section[0] = INSIDE
                 except BaseException as error:
                     if profiled or traced:
-                        thread_state.suspend_hooks()
-                    section[0] = INSIDE
-                    report_failure(task, error)
-                if profiled or traced or has_generator_hooks or has_dictionary:
-                    thread_state.clear_hooks()
-                section[0] = 0
-                ending.let_go(task, worker, thread_state)
-                if self.state is GONE:
-                    _end_forked_process(task)
-                if profiled or traced:
-                    thread_state.suspend_hooks()
-                section[0] = INSIDE
-                if profiled or traced or has_generator_hooks:  # A finalizer has set one.
-                    thread_state.clear_hooks()
-                if _calls_on_mount:
-                    _calls_on_mount.pop(task, None)
-                task.greenlet = hub  # A stale entry in `ready` must lead somewhere harmless.
-                self.task = self.idle_task
-                del task.registry[task.ident]
-                task.state = DONE
-                if task.joiners:
-                    task.wake_joiners()
-                self.started -= 1
-                if self.reserve is not None:
-                    self.reserve.make_room()
-                has_parked = self.mounted_at is not now
-                if has_peers and not has_parked:
-                    # One long turn alone may be a collection, or the OS running something else.
-                    self._earn(_PARKING + BRIEF - min(monotonic() - now, _MOST_LEEWAY / 2))
-                now = self.mounted_at = monotonic()
-                if now >= self.hub_due:
-                    pass
-                elif unstarted and not (has_parked and self.ready):  # Woken tasks keep their turn.
+                        state.suspend_hooks()
+                    state.section[0] = INSIDE
+                    ending.report_failure(task, error)
+                ending.release_all(task, self, worker, state)
+                if self._unmount_ended(task):
                     continue
-                elif self.ready and len(self.idle_workers) < _IDLE_WORKERS:
-                    self.idle_workers.append(worker)
-                    self._resume(self.ready.popleft())
-                    if self.state is GONE:
-                        return
-                    continue
-            if len(self.idle_workers) >= _IDLE_WORKERS:
-                return
-            self.idle_workers.append(worker)
-            hub.switch()
-            if self.state is GONE:
+            if not self._await_work(worker):
                 return
 
-    def expect_brief_tasks(self) -> None:
-        self._earn(_MOST_LEEWAY)
+    def _mount_unstarted(self) -> Task | None:
+        if self._locality is not None:
+            self._keep_children(self._locality.before_start())
+        try:
+            task = self.task = self.queues.unstarted.popleft()
+        except IndexError:  # It has been stolen.
+            return None
+        task.carrier = self
+        task.state = STARTED
+        self.started += 1
+        if self.reserve is not None:
+            self.reserve.refill()
+        return task
 
-    def _earn(self, seconds: float) -> None:
-        """A task earns leeway by being briefer than `BRIEF`, and spends it by lasting or parking.
+    def _unmount_ended(self, task: Task) -> bool:
+        """Return whether the same greenlet should go straight on to another unstarted task."""
+        has_parked = hasattr(task, "greenlet")
+        if _calls_on_mount:
+            _calls_on_mount.pop(task, None)
+        task.greenlet = self.hub  # A stale entry in `ready` must lead somewhere harmless.
+        self.task = self.idle_task
+        del task.registry[task.ident]
+        task.state = DONE
+        if task.joiners:
+            task.wake_joiners()
+        self.started -= 1
+        if self.reserve is not None:
+            self.reserve.make_room()
+        began, self.mounted_at = self.mounted_at, monotonic()
+        if self._locality is not None and not has_parked:
+            self._keep_children(self._locality.after_only_turn(self.mounted_at - began))
+        if self.mounted_at >= self.hub_due or (has_parked and self.ready):
+            return False
+        return bool(self.queues.unstarted)
 
-        New tasks stay here from when the leeway is full until it has run out.
-        """
-        self.leeway = leeway = min(max(self.leeway + seconds, 0.0), _MOST_LEEWAY)
-        if leeway == _MOST_LEEWAY:
-            self.keeps_children = True
-        elif self.keeps_children and not leeway:
-            self.keeps_children = False
+    def _await_work(self, worker: greenlet) -> bool:
+        """Switch away until there is an unstarted task. Return False if `worker` should end."""
+        if len(self.idle_workers) >= _IDLE_WORKERS:
+            return False
+        self.idle_workers.append(worker)
+        if self.ready and self.mounted_at < self.hub_due:
+            self._resume(self.ready.popleft())
+        else:
+            self.hub.switch()
+        return self.state is not GONE
+
+    def _keep_children(self, keeps: bool) -> None:
+        has_kept, self.keeps_children = self.keeps_children, keeps
+        if has_kept and not keeps:
             self.pool.spread(self)
 
     # These run on the hub.
@@ -351,7 +353,7 @@ class Carrier(Host):
                 self._recover()
                 return self._schedule()
             except MemoryError:
-                unpatched.sleep(_SHORTAGE_PAUSE)
+                unpatched.sleep(RETRY_PAUSE)
 
     def _recover(self) -> None:
         """A step that failed may have lost a wake-up, so have every task look again."""
@@ -368,7 +370,7 @@ class Carrier(Host):
         elif self.reserve is None or memory.has_room_for_threads(0):
             greenlet(self._bound_work).switch()
         elif not (self.ready or self.queues.preempted):
-            unpatched.sleep(_SHORTAGE_PAUSE)  # The new tasks stay queued until memory is back.
+            unpatched.sleep(RETRY_PAUSE)  # The new tasks stay queued until memory is back.
 
     def _resume(self, task: Task) -> None:
         self.task = task
@@ -426,6 +428,7 @@ class Carrier(Host):
             time_slice = self.pool.settings.time_slice
             turn = queues.next_turn(now, time_slice)
             if turn is READY:
+                self.hub_due = min(poll_due, queues.end_of_woken_share())
                 self._resume(ready.popleft())
             elif turn is UNSTARTED:
                 if ready:
@@ -457,7 +460,7 @@ class Carrier(Host):
 
     def _doze(self, timeout: float | None) -> bool:
         if not self.started:
-            timeout = self.pool.patience(self)
+            timeout = self.pool.idle_timeout(self)
             if timeout is not None and timeout <= 0:
                 return False
         self.state = DOZING
@@ -469,25 +472,6 @@ class Carrier(Host):
 
 
 _EXITING = PoolState.EXITING
-
-
-def report_failure(task: Task, error: BaseException) -> None:
-    with contextlib.suppress(BaseException):  # A hook has raised, and nobody is left to tell.
-        if task.thread is not None:
-            call_out(task.thread._vthreads_fail, error)
-
-
-def _end_forked_process(task: Task) -> NoReturn:
-    """The thread that forked has ended in the child, which ends with its other threads."""
-    task.finish()
-    lifecycle.forked_thread_end.run()
-    os._exit(0)
-
-
-def exit_if_forked(host: Host, task: Task) -> None:
-    """After users' code has run for `task` away from its carrier `host`."""
-    if host.state is GONE:
-        call_out(_end_forked_process, task)
 
 
 def call_on_mount(task: Task, call: Callable[[], object]) -> None:

@@ -5,12 +5,11 @@ fast paths, which know only that one, stand aside.
 """
 
 from vthreads._core.blocking_calls.compensation import BlockingCall
+from vthreads._core.notices import RETRY_PAUSE
 from vthreads._core.scheduler.carrier import Carrier
 from vthreads._core.scheduler.memory import Reserve
 from vthreads._core.task import Wait
 from vthreads._os import unpatched
-
-_PAUSE = 0.001
 
 
 class LowMemoryCarrier(Carrier):
@@ -23,7 +22,7 @@ class LowMemoryCarrier(Carrier):
             if self.reserve.make_room():
                 Carrier.block(self, waiter, deadline)
             elif waiter is None or isinstance(waiter.on, BlockingCall):
-                unpatched.sleep(_PAUSE)  # Neither a yield nor a call in progress can fail.
+                unpatched.sleep(RETRY_PAUSE)  # Neither a yield nor a call in progress can fail.
             else:
                 raise MemoryError("no memory is left to park this thread")
         finally:

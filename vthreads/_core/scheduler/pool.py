@@ -1,4 +1,4 @@
-"""A pool: the carriers of one scheduler, and the rules for which of them gets a new task.
+"""A pool: the carriers of one scheduler, and how new tasks reach them.
 
 `regular` carriers last as long as the pool. Spares are started when those are pinned, and retire
 when they have had nothing to do for a while.
@@ -15,7 +15,7 @@ from vthreads._core import notices
 from vthreads._core.blocking_calls.compensation import Compensators
 from vthreads._core.monitor import preemption
 from vthreads._core.monitor.standby import standby
-from vthreads._core.scheduler import bound_carrier, memory
+from vthreads._core.scheduler import bound_carrier, memory, placement
 from vthreads._core.scheduler.carrier import Carrier, PoolState
 from vthreads._core.scheduler.low_memory import enter_low_memory_mode
 from vthreads._core.task import GONE, NEW, QUEUED, Host, Task
@@ -24,9 +24,6 @@ from vthreads._cpython.preemption_requests import PreemptionRequest
 from vthreads._cpython.sections import atomic
 from vthreads._os import floating_point, unpatched
 from vthreads._os.unpatched import monotonic
-
-_LONG_TURN = 0.001
-_LONG_SPAWNING = 0.01  # Brief tasks wait this long for their parent's turn to end, and are stolen.
 
 
 class PoolOwner(Protocol):
@@ -50,8 +47,6 @@ class Pool:
         self.regular: tuple[Carrier, ...] = ()
         self.carriers: tuple[Carrier, ...] = ()  # These are the regular ones and the spares.
         self.open: tuple[Carrier, ...] = ()  # These take new tasks.
-        # For each kind of work that has pinned, so many more tasks get carriers of their own.
-        self.pinning_targets: dict[object, int] = {}
         self.quota = 0  # While no registry is this long, `max_threads` is far away.
         self.has_memory_limit = False  # Memory has been seen to have a limit.
         self.binds_tasks = False  # Each task gets a `BoundCarrier`.
@@ -109,18 +104,10 @@ class Pool:
         carriers = self.open
         carrier = carriers[0]
         if len(carriers) > 1:
-            # A started task cannot move, so a burst is spread. A lone child stays by its parent.
-            carrier = carriers[next(self._turn) % len(carriers)]
-            if host in carriers:
-                if carrier.keeps_children and carrier.sleeping:
-                    host.expect_brief_tasks()  # The other has run them as fast as they came.
-                if host.keeps_children or len(host.registry) <= len(carrier.registry) + 1:
-                    carrier = host
+            carrier = placement.choose(task, host, carriers, self._next_open())
         registry = task.registry = carrier.registry
         if len(registry) >= self.quota:
             self._check_room()
-        if self.pinning_targets and not self.binds_tasks:
-            carrier = self._carrier_of_its_own(task) or carrier
         if floating_point.mode() != floating_point.USUAL and task.fn is not None:
             task.fn = floating_point.in_present_mode(task.fn)
         task.kernel_settings = host.task.kernel_settings
@@ -180,22 +167,8 @@ class Pool:
         if (carrier.sleeping or carrier.state is GONE) and not carrier.wake():
             self._reclaim(carrier)
 
-    def _carrier_of_its_own(self, task: Task) -> Carrier | None:
-        target = task.kind_of_work()
-        if target not in self.pinning_targets:
-            return None
-        with self.mutex:
-            left = self.pinning_targets.pop(target, 0) - 1
-            if left > 0:
-                self.pinning_targets[target] = left
-            for spare in self.carriers:
-                if spare not in self.open and spare not in self.regular and _unused(spare):
-                    return spare
-            # Half of the cap stays free for compensation, and for spares that all threads share.
-            return self._add_spare(self.settings.max_carriers // 2)
-
-    def _add_spare(self, cap: int) -> Carrier | None:
-        if len(self.carriers) + self.compensators.busy >= cap:
+    def _add_spare(self) -> Carrier | None:
+        if len(self.carriers) + self.compensators.busy >= self.settings.max_carriers:
             self.warn_of_cap()
             return None
         try:
@@ -247,28 +220,19 @@ class Pool:
             self._owner.forget(self)
 
     def steal(self, thief: Carrier) -> bool:
-        """Take the newer half of the longest queue of unstarted tasks."""
         carriers = self.open
-        if len(carriers) == 1 or thief not in carriers:
-            return False
-        victim = max((c for c in carriers if c is not thief), key=lambda c: len(c.queues.unstarted))
-        turn = 0 if victim.task is victim.idle_task else monotonic() - victim.mounted_at
-        if victim.keeps_children and turn < _LONG_SPAWNING:
-            return False
-        if turn < _LONG_TURN and thief.started > victim.started:
-            return False  # A started task stays put, so the first to wake must not take all.
-        loot = victim.queues.take_unstarted((len(victim.queues.unstarted) + 1) // 2)
-        if loot:
-            thief.queues.unstarted.extend(loot)
-            self.count("steals", len(loot))
-        return bool(loot)
+        stolen = placement.steal(thief, carriers) if len(carriers) > 1 and thief in carriers else []
+        if stolen:
+            thief.queues.unstarted.extend(stolen)
+            self.count("steals", len(stolen))
+        return bool(stolen)
 
     def spread(self, carrier: Carrier) -> None:
-        """Share out the tasks that a carrier has kept for itself."""
+        """Share out the unstarted tasks of a carrier that should not run them all."""
         for task in _drain(carrier):
             self._hand(task, self._next_open())
 
-    def patience(self, carrier: Carrier) -> float | None:
+    def idle_timeout(self, carrier: Carrier) -> float | None:
         """How much longer a carrier without tasks should wait for some; None is for ever."""
         if self.closed:
             return 0
@@ -292,15 +256,15 @@ class Pool:
             self._replace_pinned()
             for carrier in pinned:
                 if carrier not in self.open:
-                    for task in _drain(carrier):
-                        self._hand(task, self._carrier_of_its_own(task) or self._next_open())
+                    self.spread(carrier)
         if any(carrier.queues.unstarted and not carrier.sleeping for carrier in self.open):
             for carrier in self.open:
                 if carrier.sleeping:
                     carrier.wake()
 
     def _next_open(self) -> Carrier:
-        return self.open[next(self._turn) % len(self.open)]
+        carriers = self.open
+        return carriers[next(self._turn) % len(carriers)]
 
     def _replace_pinned(self) -> None:
         with self.mutex:
@@ -308,7 +272,7 @@ class Pool:
             usable += [c for c in self.open if not c.pinned and c not in usable]
             if not usable and any(carrier.queues.unstarted for carrier in self.carriers):
                 spare = next((c for c in self.carriers if _unused(c)), None)
-                spare = spare or self._add_spare(self.settings.max_carriers)
+                spare = spare or self._add_spare()
                 usable = [spare] if spare else [c for c in self.carriers if not c.pinned]
             self.open = tuple(usable[: self.settings.parallelism]) or self.regular
 

@@ -4,7 +4,7 @@ Work that has begun goes before new work, and short turns before long ones. No q
 because each is owed a share of the time:
 
 - Woken tasks go first, in the order of their waking. `timers.py` lets a few sleepers pass them.
-- Unstarted tasks run when none is woken, and otherwise get a quarter of the short turns' time.
+- Unstarted tasks run when none is woken, and otherwise get half of the short turns' time.
 - Preempted tasks get half of all the time, and four fifths once they are a crowd.
 
 Equal shares would leave every task of a crowd nearly done and none finished. So a crowd finishes in
@@ -16,6 +16,7 @@ policy reads no clock, and is told the time.
 """
 
 import enum
+import math
 from collections import OrderedDict, deque
 
 from vthreads._core.task import Task
@@ -24,7 +25,7 @@ ROUND = 0.0005  # This is the longest that short turns can keep timers and descr
 FEW = 8  # Up to this many preempted tasks share their time equally. More are a crowd.
 ROTATION = 10  # In a crowd, one slice in this many goes to the task that has waited longest.
 STINT = 100  # After so many slices as the oldest of a crowd, a task counts as its newest.
-_WOKEN_TO_UNSTARTED, _CROWD_TO_OTHERS = 3, 4  # These are ratios of time.
+_CROWD_TO_OTHERS = 4  # This is a ratio of time.
 
 
 class Turn(enum.Enum):
@@ -116,7 +117,7 @@ class RunQueues:
         if since is not None and now - since >= ROUND:
             # The limit is there because the carrier may have been idle or pinned meanwhile.
             took = min(now - since, max(time_slice, ROUND))
-            self._unstarted_since, self._unstarted_due = None, now + _WOKEN_TO_UNSTARTED * took
+            self._unstarted_since, self._unstarted_due = None, now + took
         if self.preempted and now >= self._preempted_due:
             return PREEMPTED
         if self.unstarted and (now >= self._unstarted_due or not self.ready):
@@ -126,6 +127,11 @@ class RunQueues:
         if self.ready:
             return READY
         return PREEMPTED if self.preempted else None
+
+    def end_of_woken_share(self) -> float:
+        """When woken tasks must stop switching among themselves, as another queue's turn is due."""
+        unstarted = self._unstarted_due if self.unstarted else math.inf
+        return min(unstarted, self._preempted_due) if self.preempted else unstarted
 
     def after_slice(self, task: Task, began: float, ended: float, time_slice: float) -> None:
         """A preempted task has had its turn. The other queues get their share before the next."""

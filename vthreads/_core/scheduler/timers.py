@@ -11,9 +11,9 @@ does not pass, since one of those tasks may still end its wait.
 from collections import deque
 from heapq import heapify, heappop, heappush
 
+from vthreads._core import sweeping
 from vthreads._core.task import SLEEP, Task, Wait
 
-_SMALLEST_SWEEP = 1024
 LONG_QUEUE = 32
 FEW_SLEEPERS = 16
 _LONGEST_BREAK = 0.01
@@ -26,7 +26,7 @@ class Timers:
 
     def __init__(self) -> None:
         self.heap: list[tuple[float, Wait]] = []
-        self._sweep_at = _SMALLEST_SWEEP
+        self._sweep_at = sweeping.FIRST_SWEEP
         self.passing: list[Ticket] = []  # These sleepers are due, and wait for their turn to pass.
         # These are the last sleepers to have passed the queue, and to have joined its end.
         self._passed: Ticket | None = None
@@ -38,7 +38,7 @@ class Timers:
         if len(heap) >= self._sweep_at:
             heap[:] = [timer for timer in heap if timer[1].ticket]
             heapify(heap)
-            self._sweep_at = 2 * len(heap) + _SMALLEST_SWEEP
+            self._sweep_at = sweeping.next_sweep(len(heap))
         heappush(heap, (deadline, waiter))
 
     def fire(self, now: float, ready: deque[Task]) -> float | None:

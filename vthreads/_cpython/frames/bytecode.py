@@ -12,6 +12,8 @@ from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import NamedTuple
 
+from vthreads._cpython.exception_tables import Handler, handlers
+
 # A `with` block calls `__exit__` for an exception with an instruction of its own, and until 3.14 it
 # calls `__enter__` with another.
 ENTER_BLOCK, EXIT_BLOCK = "BEFORE_WITH", "WITH_EXCEPT_START"
@@ -24,16 +26,6 @@ _EXIT_SLOTS = 2 if sys.version_info >= (3, 14) else 1  # a function and `self`, 
 _JUMPS = frozenset(dis.hasjrel)
 _SIGNATURE_FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR
 _CACHED_FUNCTIONS = 1024
-
-
-class Handler(NamedTuple):
-    """A row of a function's exception table."""
-
-    start: int
-    end: int
-    target: int
-    depth: int
-    lasti: bool  # whether the handler is also given the offset at which the exception came
 
 
 class CallSite(NamedTuple):
@@ -59,11 +51,6 @@ class CallSite(NamedTuple):
         if self.name == EXIT_BLOCK:
             return range(self.depth - 3 - _EXIT_SLOTS, self.depth - 3)
         return range(self.depth, self.depth + 2)
-
-
-@functools.lru_cache(_CACHED_FUNCTIONS)
-def handlers(code: CodeType) -> Sequence[Handler]:
-    return [Handler(*row) for row in dis.Bytecode(code).exception_entries]  # type: ignore[attr-defined]
 
 
 def variables(code: CodeType) -> tuple[str, ...]:

@@ -14,8 +14,10 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 
+from vthreads._cpython import exception_tables
+from vthreads._cpython.exception_tables import Handler
 from vthreads._cpython.frames import bytecode
-from vthreads._cpython.frames.bytecode import CallSite, Handler
+from vthreads._cpython.frames.bytecode import CallSite
 from vthreads._cpython.frames.frame_slots import EMPTY
 
 _CACHES = opcode._inline_cache_entries  # type: ignore[attr-defined]
@@ -95,7 +97,7 @@ def assemble(
     shift = len(out.code)
     table = [
         row._replace(start=row.start + shift, end=row.end + shift)
-        for row in bytecode.handlers(code)
+        for row in exception_tables.handlers(code)
     ]
     if site.handler is not None:
         table.insert(0, site.handler._replace(start=call_start, end=call_end))

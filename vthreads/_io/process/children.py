@@ -5,7 +5,7 @@ import resource
 from collections.abc import Callable
 from typing import TypeVar
 
-from vthreads._core import current_host, wait_fd
+from vthreads._core import WaitKind, current_host, wait_fd
 from vthreads._os.pidfd import pidfd_open
 from vthreads._os.poller import READ
 from vthreads._os.unpatched import monotonic, os
@@ -38,7 +38,7 @@ def _await(attempt: Callable[[], T | None], pid: int) -> T | None:
         finally:
             _watching.pop()
             os.close(fd)
-    return result or poll_until(attempt, "a child process")
+    return result or poll_until(attempt, WaitKind.CHILD_PROCESS)
 
 
 def _parks(options: object) -> bool:

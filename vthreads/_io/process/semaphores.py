@@ -9,7 +9,15 @@ C records the OS thread that holds one. We put a virtual thread's ident there.
 from typing import Protocol
 from weakref import WeakValueDictionary
 
-from vthreads._core import Host, atomic, blocking_unbounded, current_host, current_task, lifecycle
+from vthreads._core import (
+    Host,
+    WaitKind,
+    atomic,
+    blocking_unbounded,
+    current_host,
+    current_task,
+    lifecycle,
+)
 from vthreads._cpython.objects import SemaphoreFields, fields_of
 from vthreads._io.calls import Call
 from vthreads._os.unpatched import get_ident, monotonic
@@ -49,7 +57,7 @@ def semaphore_acquire(original: Call) -> Call:
         return taken
 
     def poll(semaphore: object, deadline: float | None) -> bool:
-        return poll_until(lambda: take(semaphore, False, None), "a semaphore", deadline)
+        return poll_until(lambda: take(semaphore, False, None), WaitKind.SEMAPHORE, deadline)
 
     def wait(semaphore: object, deadline: float | None) -> bool:
         if current_host().is_carrier:  # No OS thread could be started.

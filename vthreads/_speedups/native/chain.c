@@ -13,8 +13,8 @@ static bool is_blank(PyThreadState *state) {
              state->async_gen_firstiter);
 }
 
-/* `ending.let_go`. Finalizers run here and may block, so this leaves the section. */
-static bool let_go(const Caller *caller, PyObject *worker) {
+/* `ending.release_all`. Finalizers run here and may block, so this leaves the section. */
+static bool release_all(const Caller *caller, PyObject *worker) {
     PyThreadState *state = caller->state;
     PyObject *task = caller->task;
     leave_section(state, 0);
@@ -37,7 +37,7 @@ PyObject *fast_chain(const Caller *caller, PyObject *const *args) {
     PyObject *carrier = caller->carrier, *task = caller->task;
     PyObject *unstarted = PEEK(PEEK(carrier, Carrier_queues), RunQueues_unstarted);
     if (!Py_SIZE(unstarted) || !is_blank(caller->state) || is_cancellable(task) ||
-        !let_go(caller, args[0]))
+        !release_all(caller, args[0]))
         return DECLINED;
     double now = monotonic(), took = now - PyFloat_AS_DOUBLE(PEEK(carrier, Carrier_mounted_at));
     bool has_parked = PEEK(task, Task_greenlet);

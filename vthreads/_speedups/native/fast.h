@@ -33,7 +33,7 @@
 #define OBJECTS(X) \
     X(Carrier) X(Channel) X(Condition) X(Guard) X(Lock) X(PlatformHost) X(Queue) X(RLock) \
     X(Sender) X(Task) X(Thread) X(Waiter) X(deque) X(append) X(popleft) X(declined) X(unfinished) \
-    X(GONE) X(QUEUED) X(STARTED) X(SENT) X(ENOUGH_LINES) X(STARTED_EVENT) \
+    X(GONE) X(QUEUED) X(STARTED) X(SENT) X(SLEEP) X(ENOUGH_LINES) X(STARTED_EVENT) \
     X(hosts) X(collecting) X(calls_on_mount) X(make_calls_on_mount) X(wait) X(discard_waiter) \
     X(blank_task) X(ident_batches) X(ident_count) X(ident_in_new_batch) X(LAZY_IMPORTS) \
     X(threading) X(run_thread) X(run_with) X(take_early_interrupt) \
@@ -46,9 +46,9 @@
     X(_acquire_regardless) X(_context) X(_daemonic) X(_get) X(_ident) X(_initialized) X(_lock) \
     X(_profile_hook) X(_put) X(_qsize) X(_started) X(_target) X(_trace_hook) X(_vthreads_guard) \
     X(_vthreads_interrupted) X(_vthreads_task) X(_waiters) X(_wake_next) X(add) X(block) \
-    X(is_shutdown) X(item) X(maxsize) X(not_empty) X(not_full) X(open) X(pinning_targets) X(queue) \
+    X(is_shutdown) X(item) X(maxsize) X(not_empty) X(not_full) X(open) X(queue) \
     X(quota) X(release) X(gr_context) X(wake_joiners) X(mount) X(unmount) \
-    X(sleep) X(start) X(unfinished_tasks) X(wake)
+    X(start) X(unfinished_tasks) X(wake)
 
 /* Each fast path, with its number of arguments. */
 #define PATHS(X) \

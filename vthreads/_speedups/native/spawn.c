@@ -44,11 +44,10 @@ static bool stays_here(PyObject *carrier) {
     PyObject *pool = PEEK(carrier, Carrier_pool);
     Owned open = PyObject_GetAttr(pool, name.open);
     Owned quota = open ? PyObject_GetAttr(pool, name.quota) : NULL;
-    Owned pinning = quota ? PyObject_GetAttr(pool, name.pinning_targets) : NULL;
-    if (!pinning)
+    if (!quota)
         PyErr_Clear();
-    return pinning && !PyDict_GET_SIZE(pinning) && PySequence_Contains(open, carrier) > 0 &&
-           (PyTuple_GET_SIZE(open) == 1 || PEEK(carrier, Carrier_keeps_children) == Py_True) &&
+    return quota && PySequence_Contains(open, carrier) > 0 &&
+           PEEK(carrier, Carrier_keeps_children) == Py_True &&
            PEEK(carrier, Host_sleeping) == Py_False &&
            PyDict_GET_SIZE(PEEK(carrier, Carrier_registry)) < PyLong_AsSsize_t(quota);
 }

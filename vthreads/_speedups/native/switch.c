@@ -195,6 +195,6 @@ PyObject *fast_sleep(const Caller *caller, PyObject *const *args) {
     if (!(0 < length && length < LONGEST_SLEEP) || !is_calm(caller->task))
         return DECLINED;
     Owned deadline = PyFloat_FromDouble(monotonic() + length);
-    Owned waiter = deadline ? new_waiter(caller, the.Waiter, name.sleep) : NULL;
+    Owned waiter = deadline ? new_waiter(caller, the.Waiter, the.SLEEP) : NULL;
     return waiter ? wait_for(caller, waiter, deadline) : NULL;
 }
