@@ -46,7 +46,7 @@ class BroadcastRequest(PreemptionRequest):
     def arm_everywhere(self) -> None:
         self.arm(sys.maxsize)
 
-    def stack(self, limit: int) -> list[tuple[CodeType, int]]:
+    def stack(self) -> list[tuple[CodeType, int]]:
         """`arm` instruments what this returns."""
         with world_stopped():
             running = {
