@@ -1,5 +1,6 @@
 """What must not grow with the number of threads, or with how long a program has run."""
 
+import platform
 import threading
 
 import pytest
@@ -145,3 +146,34 @@ def test_a_child_can_use_a_stream_that_another_thread_was_writing_to():
         go.set()
         writer.join()
         assert os.waitpid(child, 0)[1] == 0 and written == [b"parent"]
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc" or FREE_THREADED, reason="trims glibc's heap")
+def test_memory_is_returned_after_a_burst():
+    @program
+    def _():
+        import threading
+
+        import psutil
+
+        import vthreads
+        from tests.support import results, until
+
+        def resident():
+            return psutil.Process().memory_info().rss
+
+        vthreads.patch_all()
+        go, before, kept = threading.Event(), resident(), []
+
+        def wait(number):
+            if number % 100 == 0:
+                kept.append(bytes(600))  # These lie among the stacks, so the heap cannot shrink.
+            go.wait()
+
+        threads = [vthreads.spawn(lambda n: list(map(wait, [n])), n) for n in range(30_000)]
+        vthreads.run(int)
+        peak = resident()
+        go.set()
+        results(threads)
+        threads.clear()
+        until(lambda: resident() - before < (peak - before) / 8)

@@ -116,7 +116,7 @@ class Runtime:
                 pool.quota = 0
 
     def thread_count(self) -> int:
-        return sum(len(carrier.registry) for pool in self.pools for carrier in pool.regular)
+        return sum(pool.thread_count() for pool in self.pools)
 
     def carriers(self) -> list[Carrier]:
         return [carrier for pool in self.pools for carrier in pool.carriers]

@@ -1,7 +1,7 @@
-"""File reading through libc, for code that runs inside the scheduler.
+"""Calls through libc, for code that runs inside the scheduler. Patching cannot reach them.
 
-These calls keep the GIL, never park, and cannot be reached by patching. Use them only on files
-that the kernel already holds in memory: `/proc`, and libraries that are loaded.
+Those that read files keep the GIL, and never park. Use them only on files that the kernel already
+holds in memory: `/proc`, and libraries that are loaded.
 """
 
 import contextlib
@@ -18,6 +18,7 @@ _open, _close, _realpath, _pread = _libc.open, _libc.close, _libc.realpath, _lib
 _realpath.restype = ctypes.c_char_p
 _pread.restype = ctypes.c_ssize_t
 _pread.argtypes = (ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_long)
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # Only glibc has it.
 
 _Chunk = ctypes.c_char * _CHUNK
 ReadAt = Callable[[int, int], bytearray]
@@ -65,3 +66,9 @@ def real_path(path: str) -> str:
     """The path with its symbolic links resolved, or as it is if the file is gone."""
     resolved = _realpath(os.fsencode(path), ctypes.create_string_buffer(_PATH_MAX))
     return os.fsdecode(resolved) if resolved else path
+
+
+def trim_heap() -> None:
+    """Return the C heap's free pages to the system."""
+    if _malloc_trim is not None:
+        _malloc_trim(0)

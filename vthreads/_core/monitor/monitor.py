@@ -7,6 +7,7 @@ from vthreads._core import lifecycle, notices
 from vthreads._core.monitor import forcing, pacing, preemption
 from vthreads._core.monitor.standby import standby
 from vthreads._core.monitor.time_accounts import Interval, Stopwatch
+from vthreads._core.monitor.trimming import Trimmer
 from vthreads._core.monitor.watch import TICK, Watch
 from vthreads._core.scheduler import bound_carrier
 from vthreads._core.scheduler.carrier import Carrier
@@ -37,6 +38,7 @@ class Monitor:
     def __init__(self, pools: Callable[[], Sequence[Pool]]) -> None:
         self._pools = pools
         self._watches: dict[Carrier, Watch] = {}
+        self._trimmer = Trimmer()
 
     def run(self) -> None:
         sections.stay_inside()
@@ -58,6 +60,8 @@ class Monitor:
             pause = self._look_at_carriers(interval)
             for pool in self._pools():
                 pool.rebalance()
+            threads = sum(pool.thread_count() for pool in self._pools())
+            self._trimmer.look(threads, self._may_sleep())
             if standby.fall_asleep(self._may_sleep):
                 pause = 0.0
             standby.signal.wait(pause or None)

@@ -94,6 +94,9 @@ class Pool:
         with self.mutex:
             self.counts[event] += times
 
+    def thread_count(self) -> int:
+        return sum(len(carrier.registry) for carrier in self.regular)
+
     def tasks(self) -> list[Task]:
         return tasks_on(self.regular)
 
