@@ -1,6 +1,7 @@
 """The stdlib's HTTP server and 5,000 urllib clients at once, with and without vthreads.
 
-Every client is a plain `threading.Thread`. Every response is a real file, sent after 100 ms.
+Every client is a plain `threading.Thread`. Every response is a real file, sent after 100 ms. With
+no options, the demo goes on to run `many_threads.py` and `sleepers.py`.
 """
 
 import argparse
@@ -49,7 +50,6 @@ def connections_allowed():
 
 
 def download(url):
-
     with OPENER.open(url, timeout=120) as response:
         return response.read()
 
@@ -103,7 +103,11 @@ def main():
         if (allowed := connections_allowed()) < clients:
             print(f"The open-file limit lets {allowed} of them connect at a time.", flush=True)
         command = [sys.executable, __file__, "--clients", str(clients), "--only"]
-        return max(subprocess.call([*command, kind]) != 0 for kind in ("virtual", "os"))
+        statuses = [subprocess.call([*command, kind]) for kind in ("virtual", "os")]
+        for name in () if sys.argv[1:] else ("many_threads.py", "sleepers.py"):
+            print(flush=True)
+            statuses.append(subprocess.call([sys.executable, Path(__file__).with_name(name)]))
+        return any(statuses)
 
     if options.only == "virtual":
         vthreads.patch_all()

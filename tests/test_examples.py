@@ -35,7 +35,11 @@ def test_an_example_runs(path):
 @pytest.mark.parametrize("block", BLOCKS.values(), ids=BLOCKS)
 def test_a_block_of_the_manual_runs(block, tmp_path):
     (tmp_path / "example.py").write_text(block)
-    run(sys.executable, "example.py", cwd=tmp_path)
+    if re.search(r"(?m)^def test_", block):
+        output = run(sys.executable, "-m", "pytest", "-q", "example.py", cwd=tmp_path)
+        assert f"{block.count('def test_')} passed" in output
+    else:
+        run(sys.executable, "example.py", cwd=tmp_path)
 
 
 def test_the_reference_has_every_public_name():
