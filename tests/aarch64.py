@@ -39,8 +39,8 @@ TESTS = [
     "tests/core/test_garbage.py::test_a_wait_that_cannot_be_made_safe_keeps_its_carrier_and_says_so",
     "tests/core/test_garbage.py::test_what_a_parked_finalizer_has_resurrected_can_be_freed",
     "tests/gates",
-    "tests/libraries/test_c_stack.py",
-    "tests/libraries/test_classification.py",
+    "tests/os/binaries/test_c_stack.py",
+    "tests/os/binaries/test_classification.py",
     "tests/properties/test_fast_paths.py",
     "tests/threads/test_floating_point.py",
 ]

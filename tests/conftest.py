@@ -5,6 +5,7 @@ import hypothesis
 import pytest
 
 import vthreads
+from tests.extensions import extension, gates, library  # noqa: F401
 from tests.support import quiet
 from vthreads._gates import gating
 

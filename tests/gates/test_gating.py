@@ -6,7 +6,6 @@ import threading
 
 import pytest
 
-from tests.libraries.conftest import extension, library  # noqa: F401
 from tests.support import PATIENCE, results
 from vthreads import _config
 from vthreads._gates import audit, gating
@@ -249,7 +248,7 @@ static PyTypeObject Callable = {
 """
 
 
-def test_libraries_that_share_an_entry_point_each_get_what_they_need(folder, extension, alone):  # noqa: F811
+def test_libraries_that_share_an_entry_point_each_get_what_they_need(folder, extension, alone):
     def keeps_a_shadow(name, body):
         setup = "PyModule_AddType(module, &Callable)"
         function = extension(name, declarations=CALLABLE % body, setup=setup).Callable()
@@ -275,7 +274,7 @@ def test_libraries_that_share_an_entry_point_each_get_what_they_need(folder, ext
 )
 def test_state_that_is_reached_through_a_library_without_any_is_the_threads_own(
     folder,
-    extension,  # noqa: F811
+    extension,
     alone,
     counter,
 ):

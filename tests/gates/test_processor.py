@@ -8,7 +8,6 @@ import threading
 import pytest
 
 from tests.gates.test_hand_off import until_handed_off
-from tests.libraries.conftest import extension, library  # noqa: F401
 from tests.support import PATIENCE, results
 from vthreads._gates import comparisons
 from vthreads._os.binaries import loaded
@@ -18,7 +17,7 @@ WITH_CALLS, WITH_DESCRIPTORS = (
 )
 
 
-def test_a_callers_registers_survive_a_hand_off(probe, extension, alone, pipe):  # noqa: F811
+def test_a_callers_registers_survive_a_hand_off(probe, extension, alone, pipe):
     # There are more values than registers, and the compiler keeps as many as it can in those.
     names = [(kind, f"{kind}_{index}") for kind in ("long", "double") for index in range(12)]
     before = [f"{kind} {name} = ++source;" for kind, name in names]
@@ -43,7 +42,7 @@ def test_a_callers_registers_survive_a_hand_off(probe, extension, alone, pipe): 
 )
 def test_a_variable_that_is_reached_through_another_library_binds_the_thread(
     folder,
-    extension,  # noqa: F811
+    extension,
     alone,
     dialect,
     length,
@@ -85,7 +84,7 @@ Function functions[] = {compared, chained, passed, seeks_itself};
 
 
 @pytest.mark.parametrize("level", ["-O0", "-O2", "-Os"])
-def test_only_the_addresses_that_code_compares_are_found(folder, library, level):  # noqa: F811
+def test_only_the_addresses_that_code_compares_are_found(folder, library, level):
     path = library("libcomparing.so", COMPARING, level)
     functions = (ctypes.c_size_t * 4).in_dll(ctypes.PyDLL(path), "functions")
     found = comparisons.compared_in(loaded.named(path))

@@ -5,7 +5,6 @@ import threading
 
 import pytest
 
-from tests.libraries.conftest import extension, library  # noqa: F401
 from tests.support import PATIENCE
 from vthreads._os import unpatched
 
@@ -51,7 +50,7 @@ static PyTypeObject Number = {
 
 
 @pytest.fixture
-def number(folder, extension):  # noqa: F811
+def number(folder, extension):
     setup = "PyModule_AddType(module, &Number)"
     return extension("number", declarations=NUMBER, setup=setup).Number
 

@@ -14,7 +14,6 @@ import time
 import pytest
 
 import vthreads
-from tests.services import postgres_port, services  # noqa: F401
 from tests.support import PATIENCE, program, results
 from vthreads._gates.gating import status
 
@@ -184,7 +183,7 @@ def test_a_grpc_server_answers_its_own_process(package):
 
 
 @pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
-def test_a_driver_that_parks_takes_no_os_threads(package, postgres_port, together, driver):  # noqa: F811
+def test_a_driver_that_parks_takes_no_os_threads(package, postgres_port, together, driver):
     connect = package(driver).connect
     address = {"host": "127.0.0.1", "port": postgres_port, "user": "postgres"}
     holder, waiter = connections = [connect(**address) for _ in range(2)]

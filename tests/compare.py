@@ -1,6 +1,6 @@
 """Run a library's own tests on an OS thread and on a virtual thread, and compare the outcomes.
 
-    python -m tests.libraries.compare --pyargs numpy._core.tests.test_ufunc
+    python -m tests.compare --pyargs numpy._core.tests.test_ufunc
 
 The arguments are pytest's. The exit status is 1 if any test's outcome differs.
 """
@@ -18,7 +18,7 @@ import pytest
 
 import vthreads
 
-_CHILD = "from tests.libraries.compare import run_pytest; run_pytest()"
+_CHILD = "from tests.compare import run_pytest; run_pytest()"
 
 
 class Outcomes(dict):

@@ -1,3 +1,5 @@
+"""Fixtures that build C libraries and extension modules."""
+
 import importlib.util
 import shutil
 import subprocess
@@ -5,7 +7,6 @@ import sysconfig
 
 import pytest
 
-from tests.services import package  # noqa: F401
 from vthreads._gates.gating import status
 
 EXTENSION = """

@@ -1,0 +1,1 @@
+from tests.services import package  # noqa: F401
