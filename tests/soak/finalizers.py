@@ -4,6 +4,7 @@ import collections
 import gc
 import io
 import logging
+import queue
 import threading
 import time
 import weakref
@@ -86,4 +87,37 @@ def finalizers(rng):
         if len(finalized) < _LITTERERS * _EACH:
             gc.collect()
     dropper.join()
+    expect_once_each(finalized, range(_LITTERERS * _EACH))
+
+
+@workload
+def dropped_elsewhere(rng):
+    """Objects are made on one thread and dropped on another, and their finalizers may wait."""
+    lock, jobs, finalized = threading.RLock(), queue.Queue(5), []
+
+    class Job:
+        def __init__(self, number, rng):
+            self.number, self.rng = number, rng
+
+        def __del__(self):
+            with lock:
+                dawdle(self.rng)
+            finalized.append(self.number)
+
+    def produce(rng, first):
+        for number in range(first, first + _EACH):
+            jobs.put(vthreads.blocking(Job, number, rng) if number % 7 == 0 else Job(number, rng))
+            with lock:
+                dawdle(rng)
+
+    def consume(rng):
+        for _ in range(_EACH):
+            jobs.get()
+            with lock:
+                dawdle(rng)
+
+    producers = [start(rng, produce, n * _EACH) for n in range(_LITTERERS)]
+    results(producers + [start(rng, consume) for _ in producers])
+    while len(finalized) < _LITTERERS * _EACH:
+        time.sleep(0.001)
     expect_once_each(finalized, range(_LITTERERS * _EACH))

@@ -43,7 +43,7 @@ from vthreads._core.monitor import collector, pacing, stalls
 from vthreads._core.monitor.preemption import allow_while_holding_locks
 from vthreads._core.parking_lot import ParkingLot, join
 from vthreads._core.runtime import next_ident, number_of, runtime
-from vthreads._core.scheduler import bound_carrier
+from vthreads._core.scheduler import bound_carrier, finalizers
 from vthreads._core.scheduler.carrier import Carrier, call_on_mount, use_context
 from vthreads._core.scheduler.pool import Pool
 from vthreads._core.spawning import (
@@ -54,10 +54,10 @@ from vthreads._core.spawning import (
     yield_if_overrun,
 )
 from vthreads._core.stacks import (
-    hold_parked_references,
     innermost_frames,
     parked_exception,
     parked_frame,
+    prepare_collection,
 )
 from vthreads._core.stepping import (
     SteppedCarrier,
@@ -130,9 +130,10 @@ __all__ = [
     # The process.
     "binding",
     "collector",
-    "hold_parked_references",
+    "prepare_collection",
     "lifecycle",
     "notices",
+    "finalizers",
     "pacing",
     "runtime",
     # Looking inside.

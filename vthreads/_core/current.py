@@ -5,9 +5,11 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable
 
+from vthreads._config import FREE_THREADED
+from vthreads._core import lifecycle
 from vthreads._core.platform_host import PlatformHost
 from vthreads._core.task import Host, Task
-from vthreads._cpython import interpreter, threads
+from vthreads._cpython import interpreter, merge_queues, threads
 from vthreads._cpython.sections import atomic, atomic_step, get_ident
 
 _RECORD = "_vthreads_record"  # This attribute of an OS thread's `Thread` object holds its task.
@@ -23,6 +25,13 @@ class _Tenancy:
     def __del__(self) -> None:
         if hosts.get(self._ident) is self._host:
             del hosts[self._ident]
+        if FREE_THREADED and self._ident == get_ident():
+            _close_merge_queue()
+
+
+@atomic
+def _close_merge_queue() -> None:
+    merge_queues.close_own()
 
 
 def task_of_platform_thread(thread: threading.Thread, ident: int) -> Task:
@@ -48,6 +57,8 @@ def _adopt_thread() -> Host:
         task = task_of_platform_thread(thread, ident)
     host = hosts.setdefault(ident, PlatformHost(task))
     _storage.tenancy = _Tenancy(ident, host)
+    if merge_queues.open_own():
+        lifecycle.watch_process()  # A fork or the exit must not leave it diverted.
     return host
 
 

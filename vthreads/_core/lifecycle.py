@@ -6,6 +6,7 @@ A module adds its hooks when it is imported. Nothing is registered with the inte
 
 import atexit
 import enum
+import itertools
 import sys
 from collections.abc import Callable
 from typing import Generic, ParamSpec
@@ -65,6 +66,7 @@ forked_thread_end: Hooks[[]] = Hooks()
 last_step: Hooks[[]] = Hooks(tears_down=True)
 
 _watched_pid: int | None = None
+_watch_calls = itertools.count()
 
 
 class _LastStep:
@@ -83,7 +85,7 @@ class _LastStep:
 
 def watch_process() -> None:
     global _watched_pid
-    if _watched_pid is None:
+    if next(_watch_calls) == 0:
         _watched_pid = os.getpid()
         fork_hooks.register_innermost(
             _last_before_fork, first_after_fork_in_parent.run, notice_fork

@@ -1,14 +1,14 @@
 """The stacks of virtual threads, which CPython cannot see while they are parked."""
 
-import itertools
 from collections.abc import Generator
 from types import FrameType
 
 from vthreads._core.blocking_calls import shadows
 from vthreads._core.current import hosts
 from vthreads._core.runtime import runtime
+from vthreads._core.scheduler import finalizers
 from vthreads._core.task import Task
-from vthreads._cpython import deferred_references, interpreter, tracking
+from vthreads._cpython import deferred_references, interpreter, merge_queues, tracking
 
 
 def _waiting_for_a_carrier() -> Generator[None, None, None]:
@@ -43,18 +43,21 @@ def innermost_frames(running: dict[int, FrameType]) -> dict[int, FrameType]:
     return found
 
 
-def hold_parked_references() -> None:
-    """As a collection begins: keep alive what parked frames use without counting it."""
+def prepare_collection() -> None:
+    """Without the GIL: show the collector what parked frames and merge queues refer to."""
     held: dict[int, object] = {}
     deferred_references.holds.append(held)
-    started = [task for task in runtime.tasks() if task.carrier]
     with interpreter.world_stopped():
+        merge_queues.hand_over_all()
+        hold_parked(finalizers.registry, held)
+        for pool in runtime.pools:
+            for carrier in pool.regular:
+                hold_parked(carrier.registry, held)
         # A running thread may park before the collection starts.
-        running = (
-            each.preemption_request.frame()
-            for each in runtime.carriers()
-            if each.preemption_request
-        )
-        held.update(
-            deferred_references.uncounted(itertools.chain(map(parked_frame, started), running))
-        )
+        requests = filter(None, (each.preemption_request for each in runtime.carriers()))
+        held.update(deferred_references.uncounted(each.frame() for each in requests))
+
+
+def hold_parked(registry: dict[int, Task], held: dict[int, object]) -> None:
+    """Add what these tasks' frames use without counting it. The compiled part replaces this."""
+    held.update(deferred_references.uncounted(map(parked_frame, list(registry.values()))))

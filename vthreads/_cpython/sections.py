@@ -7,6 +7,7 @@ preempted. Inside a function marked `@atomic`, and all that it calls:
 - The thread is not preempted, and gets no forced exception.
 - Signal handlers wait until the section has ended (see `signals.py`).
 - Trace, profile and `sys.monitoring` hooks are off.
+- Without the GIL, objects that other threads drop are not finalized (see `merge_queues.py`).
 - There is room for `HEADROOM` more calls, whatever the recursion limit.
 
 So an exception can land only before a section begins, after it has ended, and inside `call_out`,
@@ -28,7 +29,8 @@ from mmap import MAP_PRIVATE, mmap
 from types import CodeType, FrameType, FunctionType
 from typing import ParamSpec, TypeVar, cast
 
-from vthreads._cpython import buffers, capi
+from vthreads._config import FREE_THREADED
+from vthreads._cpython import buffers, capi, merge_queues
 from vthreads._cpython.layout import THREAD_STATE, THREAD_STATE_SIZE
 from vthreads._cpython.patching import original
 
@@ -59,6 +61,10 @@ def atomic_step(function: F) -> F:
     code = function.__code__
     _marked[id(code)] = code
     return function
+
+
+atomic_step(merge_queues.MergeQueue.divert)
+atomic_step(merge_queues.MergeQueue.undivert)
 
 
 def is_marked(code: CodeType) -> bool:
@@ -110,6 +116,15 @@ def wrap(_body):
                 _state[{ROOM}], _state[{C_ROOM}] = _room[0] + {HEADROOM}, _room[1] + {HEADROOM}
             if {has_cached_flag} and (_state[{TRACE}] or _state[{PROFILE}]):
                 _enter_tracing(_current_thread_state())
+            if {FREE_THREADED} and (_queue := _merge_queue(_get_ident())):
+                try:
+                    _state[{TRACING}] = _outer + 1
+                    _queue.divert()
+                    _state[{TRACING}] = _outer + {INSIDE}
+                    return _body({arguments})
+                finally:
+                    _state[{TRACING}] = _outer + 1
+                    _queue.undivert()
             _state[{TRACING}] = _outer + {INSIDE}
             return _body({arguments})
         finally:
@@ -122,6 +137,7 @@ def wrap(_body):
     return wrapper
 """
 _CONSTANTS = {
+    "FREE_THREADED": FREE_THREADED,
     "TRACING": TRACING,
     "INSIDE": INSIDE,
     "HEADROOM": HEADROOM,
@@ -137,6 +153,7 @@ _GLOBALS = {
     "__name__": __name__,
     "_cached": _cached.get,
     "_get_ident": get_ident,
+    "_merge_queue": merge_queues.by_section.get,
     "_ALL_INTS": _ALL_INTS,
     "_current_thread_state": (
         _thread_state_despite_audit_hooks
@@ -186,7 +203,11 @@ def call_out(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> 
     """
     state = _ints()
     inside = state[TRACING]
+    queue = FREE_THREADED and inside >= INSIDE and merge_queues.by_section.get(get_ident())
     try:
+        if queue:
+            state[TRACING] = inside % INSIDE + 1
+            queue.undivert()
         state[TRACING] = inside % INSIDE
         if THREAD_STATE.cframe is not None and (state[_TRACE] or state[_PROFILE]):
             state[TRACING] += 1
@@ -195,6 +216,9 @@ def call_out(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> 
     finally:
         if THREAD_STATE.cframe is not None and (state[_TRACE] or state[_PROFILE]):
             capi.enter_tracing(capi.current_thread_state())
+        if queue:
+            state[TRACING] = inside % INSIDE + 1
+            queue.divert()
         state[TRACING] = inside
 
 
@@ -212,12 +236,30 @@ def register_thread() -> None:
 def unregister_thread() -> None:
     _registered.pop(get_ident(), None)
     _cached.pop(get_ident(), None)
+    merge_queues.close_own()
 
 
 def stay_inside() -> None:
     """Make the rest of this OS thread's life one section."""
     register_thread()
+    if queue := merge_queues.open_own():
+        queue.divert()
     _ints()[TRACING] = INSIDE
+
+
+def wait_idly(wait: Callable[[float | None], object], timeout: float | None) -> None:
+    """After `stay_inside`: call `wait(timeout)`, while other threads free what this one made."""
+    if (queue := merge_queues.by_section.get(get_ident())) is None:
+        wait(timeout)
+        return
+    state = _ints()
+    while not queue.idle(wait, timeout):
+        try:
+            state[TRACING] = 1
+            queue.undivert()
+        finally:
+            queue.divert()
+            state[TRACING] = INSIDE
 
 
 def muted(run: Callable[[], object]) -> Callable[[], object]:
@@ -249,6 +291,7 @@ def after_fork_in_parent() -> None:
 
 
 def after_fork_in_child() -> None:
+    merge_queues.after_fork()
     being_muted.clear()
     _registered.clear()
     _cached.clear()

@@ -3,7 +3,7 @@
 from functools import partial
 from types import ModuleType
 
-from vthreads._core import spin_wait
+from vthreads._core import spin_wait, stacks
 from vthreads._core.current import hosts
 from vthreads._core.monitor import collector, untracking
 from vthreads._core.parking_lot import ParkingLot, join
@@ -66,6 +66,7 @@ def start(compiled: ModuleType, objects: dict[str, object]) -> None:
     fast_wrappers.add_fast_path(join, compiled.path("join"))
     carrier.chain_in_c = compiled.path("chain")
     collector.unseen = lambda callback: [partial(compiled.call_unseen, callback)]
+    stacks.hold_parked = compiled.hold_parked
     floating_point.mode = compiled.floating_point_mode
     untracking.untrack = compiled.untrack
     spin_wait.spin_in_c = compiled.spin

@@ -18,7 +18,7 @@ from vthreads._core.scheduler.carrier import Carrier, PoolState
 from vthreads._core.scheduler.ending import exit_if_forked
 from vthreads._core.task import Host, Task
 from vthreads._core.waiter import Waiter
-from vthreads._cpython import sections
+from vthreads._cpython import interpreter, sections
 from vthreads._cpython.sections import atomic, call_out
 from vthreads._cpython.thread_state import MovableState
 from vthreads._os import unpatched
@@ -184,6 +184,7 @@ class Compensators:
         host = hosts[get_ident()] = PlatformHost(Task.of_platform(get_ident()))
         thread_state = MovableState()
         signal = unpatched.Signal()
+        interpreter.share(signal)  # Other threads drop it while this one is idle.
         getcurrent()  # This makes the thread's main greenlet, which also needs memory.
         try:
             inbox = [offer.pop()]
@@ -206,7 +207,7 @@ class Compensators:
             waiter.wake()
             if not inbox:
                 is_open = self._pool.state is PoolState.OPEN
-                signal.wait(self._pool.settings.keep_alive if is_open else 0)
+                sections.wait_idly(signal.wait, self._pool.settings.keep_alive if is_open else 0)
             with self._mutex:
                 if not inbox:
                     del self._idle[signal], hosts[get_ident()]

@@ -64,7 +64,7 @@ class Monitor:
             self._trimmer.look(threads, self._may_sleep())
             if standby.fall_asleep(self._may_sleep):
                 pause = 0.0
-            standby.signal.wait(pause or None)
+            sections.wait_idly(standby.signal.wait, pause or None)
 
     def _look_at_carriers(self, interval: Interval) -> float:
         """Return how soon to look again."""

@@ -26,14 +26,14 @@ from vthreads._core.current import hosts
 from vthreads._core.monitor import collector
 from vthreads._core.monitor.standby import standby
 from vthreads._core.notices import RETRY_PAUSE
-from vthreads._core.scheduler import ending, memory
+from vthreads._core.scheduler import ending, finalizers, memory
 from vthreads._core.scheduler.delays import Delays
 from vthreads._core.scheduler.locality import Locality
 from vthreads._core.scheduler.reactor import Reactor
 from vthreads._core.scheduler.run_queues import PREEMPTED, READY, UNSTARTED, Preempted, RunQueues
 from vthreads._core.scheduler.timers import Timers
 from vthreads._core.task import ACTIVE, DONE, DOZING, GONE, HALTED, STARTED, Host, Task, Wait
-from vthreads._cpython import gc_heads, gc_state, sections
+from vthreads._cpython import gc_heads, gc_state, merge_queues, sections
 from vthreads._cpython.fast_wrappers import DECLINED
 from vthreads._cpython.preemption_requests import PreemptionRequest
 from vthreads._cpython.sections import INSIDE, atomic_step, call_out
@@ -90,7 +90,9 @@ class Carrier(Host):
         "_locality",
         "answered_at",
         "delays",
+        "finalizers_due",
         "hub",
+        "merge_queue",
         "hub_due",
         "idle_task",
         "idle_workers",
@@ -126,7 +128,8 @@ class Carrier(Host):
         self._bound_work = self._work  # Each greenlet would otherwise keep a method object.
         self.idle_workers: list[greenlet] = []
         self.started = 0  # It counts the tasks that have mounted here and not ended.
-        self.hub_due = 0.0
+        self.hub_due = self.finalizers_due = 0.0
+        self.merge_queue: merge_queues.MergeQueue | None = None  # It is there without the GIL.
         self._locality = Locality() if pool.settings.parallelism > 1 else None
         self.keeps_children = self._locality is None  # See `placement.py`.
         self.native_id = get_native_id()  # This becomes the carrier's own once it runs.
@@ -326,6 +329,7 @@ class Carrier(Host):
 
     def run(self) -> None:
         sections.stay_inside()
+        self.merge_queue = merge_queues.by_section.pop(get_ident(), None)
         self.hub = self.idle_task.greenlet = getcurrent()
         self.thread_state = MovableState()
         floating_point.restore_usual()
@@ -372,6 +376,15 @@ class Carrier(Host):
         elif not (self.ready or self.queues.preempted):
             unpatched.sleep(RETRY_PAUSE)  # The new tasks stay queued until memory is back.
 
+    def _start_finalizers(self, now: float) -> None:
+        self.finalizers_due, self.hub_due = now + self.queues.round, 0.0
+        self.queues.unstarted.appendleft(finalizers.new_task())
+        locality, self._locality = self._locality, None  # This is no task of the program's.
+        try:
+            self._start_worker()
+        finally:
+            self._locality = locality
+
     def _resume(self, task: Task) -> None:
         self.task = task
         task.greenlet.switch()
@@ -379,9 +392,10 @@ class Carrier(Host):
     def _block_hub(self) -> None:
         """Run the others for a turn, from inside a finalizer that has to wait.
 
-        Without the GIL, an object that another OS thread lets go is freed by the one that made it,
-        between any two instructions.
+        Without the GIL, CPython frees a `__dict__` that was replaced between any two instructions.
         """
+        if self.merge_queue:
+            self.merge_queue.end_idle()
         task, sleeping, self.state = self.task, self.sleeping, ACTIVE
         standby.wake()
         self.started += 1
@@ -396,11 +410,13 @@ class Carrier(Host):
     def _schedule(self, turns: int | None = None) -> None:
         queues, timers, reactor = self.queues, self.timers, self.reactor
         ready, yielded, delays = queues.ready, queues.yielded, self.delays
-        poll_due, now = 0.0, monotonic()
+        poll_due, now, merge_queue = 0.0, monotonic(), self.merge_queue
         for _ in repeat(None) if turns is None else range(turns):
             self.task = self.idle_task
             if self.pool.state is _EXITING:
                 self.halt_if_exiting()
+            if merge_queue and now >= self.finalizers_due and merge_queue.has_objects():
+                self._start_finalizers(now)
             last_pass = now
             now = self.mounted_at = monotonic()
             if delays.watched:
@@ -464,7 +480,10 @@ class Carrier(Host):
             if timeout is not None and timeout <= 0:
                 return False
         self.state = DOZING
-        self.reactor.poller.doze(timeout)
+        if self.merge_queue:
+            self.merge_queue.idle(self.reactor.poller.doze, timeout)
+        else:
+            self.reactor.poller.doze(timeout)
         self.state = ACTIVE
         if standby.asleep:
             standby.wake()

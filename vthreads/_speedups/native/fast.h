@@ -47,7 +47,7 @@
     X(_profile_hook) X(_put) X(_qsize) X(_started) X(_target) X(_trace_hook) X(_vthreads_guard) \
     X(_vthreads_interrupted) X(_vthreads_task) X(_waiters) X(_wake_next) X(add) X(block) \
     X(is_shutdown) X(item) X(maxsize) X(not_empty) X(not_full) X(open) X(queue) \
-    X(quota) X(release) X(gr_context) X(wake_joiners) X(mount) X(unmount) \
+    X(quota) X(release) X(gr_context) X(gr_frame) X(wake_joiners) X(mount) X(unmount) \
     X(start) X(unfinished_tasks) X(wake)
 
 /* Each fast path, with its number of arguments. */
@@ -175,6 +175,9 @@ PyObject *floating_point_mode(PyObject *module, PyObject *nothing);
 
 /* spin.c */
 PyObject *spin(PyObject *module, PyObject *seconds);
+
+/* uncounted.c */
+PyObject *hold_parked(PyObject *module, PyObject *args);
 
 /* guard.c */
 PyObject *call_guarded(PyObject *method, bool counts_lines, PyObject *const *args, size_t count);

@@ -271,6 +271,7 @@ static PyMethodDef functions[] = {
     {"path", path, METH_VARARGS, "path(name, python=None): one fast path, as a callable."},
     {"guard", guard, METH_VARARGS, "guard(method, python, counts_lines): a stream's method."},
     {"untrack", untrack, METH_VARARGS, "As in `_cpython/tracking.py`."},
+    {"hold_parked", hold_parked, METH_VARARGS, "As in `_core/stacks.py`."},
     {"call_unseen", (PyCFunction)(void *)call_unseen, METH_FASTCALL, "Call with hooks off."},
     {"floating_point_mode", floating_point_mode, METH_NOARGS, "As in `_os/floating_point.py`."},
     {"spin", spin, METH_O, "spin(seconds): spin until another thread calls this too."},
