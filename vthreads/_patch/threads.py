@@ -15,7 +15,7 @@ from vthreads._cpython.patching import original, rebind, replace, wrap
 from vthreads._errors import Interrupted
 from vthreads._gates import kernel_state
 from vthreads._os import unpatched
-from vthreads._threads import launch, light_init, process
+from vthreads._threads import confinement, launch, light_init, process
 from vthreads._threads.inheritance import first_context
 
 _USUAL_STACK = 8 << 20  # A thread that asks for more needs an OS thread of its own.
@@ -110,11 +110,13 @@ class _StackSize:
 def install(virtual: bool, platform_threads: tuple[str, ...]) -> None:
     stack_size = _StackSize()
     launch.are_waits_patched = True
+    confinement.install()
 
     def start(self: threading.Thread) -> None:
         if (
             stack_size.wanted > _USUAL_STACK
             or debugger.is_its_own(self)
+            or confinement.differs_from_carriers()
             or (
                 platform_threads
                 and any(fnmatch.fnmatchcase(self.name, p) for p in platform_threads)
