@@ -5,7 +5,9 @@ import logging
 import random
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from statistics import median
 
 from benchmarks.harness import Above, Ahead, Below, Figures, Run, benchmark, compute, percentile
 from benchmarks.workloads.network import echo_seconds
@@ -171,6 +173,46 @@ def cores_computation(run: Run) -> Figures:
         assert len(totals) == 1
 
     return run.speed_up(lambda cores: timed(on, cores))
+
+
+_WAYS = "pool of 2", "pool of 8", "pool of 32, 2 jobs at a time", "scope", "parallel_map"
+
+
+@benchmark(
+    "Two cores: work that a thread shares out",
+    ["vthreads", "threads"],
+    *(Ahead("threads", 1 / 1.1, f"{way}, ms") for way in _WAYS),
+    free_threaded=True,
+    rounds=3,
+)
+def cores_sharing(run: Run) -> Figures:
+    """Sixteen jobs, each of which computes. Without vthreads, each job of a scope gets a thread."""
+    size = run.size(150_000, 1000)
+
+    def in_pool(workers: int, at_once: int = 16) -> float:
+        with ThreadPoolExecutor(workers) as pool:
+            list(pool.map(time.sleep, [0.01] * workers))  # Every worker has long since started.
+            began = time.perf_counter()
+            for _ in range(16 // at_once):
+                assert len(set(pool.map(_compute, [size] * at_once))) == 1
+            return time.perf_counter() - began
+
+    def in_scope() -> None:
+        with run.library.TaskScope() as scope:
+            for _ in range(16):
+                scope.fork(_compute, size)
+
+    def mapped() -> None:
+        assert len(set(run.library.parallel_map(_compute, [size] * 16, limit=4))) == 1
+
+    def typical(seconds: Callable[..., float], *args: object) -> float:
+        return 1000 * median(run.call(seconds, *args) for _ in range(run.size(9, 1)))
+
+    is_ours = run.peer == "vthreads"
+    times = [typical(in_pool, 2), typical(in_pool, 8), typical(in_pool, 32, 2)]
+    times.append(typical(timed, in_scope if is_ours else lambda: together(run, 16, _compute, size)))
+    times.append(typical(timed, mapped) if is_ours else typical(in_pool, 4))
+    return {f"{way}, ms": each for way, each in zip(_WAYS, times, strict=True)}
 
 
 @benchmark("Two cores: TCP echo", ["vthreads"], Above(1.8), free_threaded=True, rounds=3)
