@@ -6,21 +6,17 @@ tracing on would change what a program does: a thread would see its starter's Fl
 
 import dataclasses
 import functools
-import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import TypeVar, cast
+from typing import cast
 
 from vthreads._core import runtime
-from vthreads._cpython.patching import rebind
-from vthreads._cpython.threads import given_context
 from vthreads._diagnostics.counters import Stats, stats_with
 from vthreads._diagnostics.spread import spread
 from vthreads._os.unpatched import monotonic
 from vthreads._sync.lock import Lock
-from vthreads._threads import inheritance
+from vthreads._threads.propagation import propagate
 from vthreads._threads.thread import ThreadState, state_of
 
 try:
@@ -33,8 +29,6 @@ except ModuleNotFoundError as error:
     ) from None
 
 __all__ = ["instrument"]
-
-T = TypeVar("T")
 
 _SAMPLE = 2000  # With more threads than this, the counts by state are estimates.
 _STATES = ("runnable", "blocked", "waiting", "timed_waiting")
@@ -70,52 +64,7 @@ def _propagate() -> None:
         raise RuntimeError(
             "OpenTelemetry's context is not kept in a context variable; unset OTEL_PYTHON_CONTEXT."
         )
-    inheritance.always_inherited.append(variable)
-    rebind(threading.Thread, "_bootstrap", _Bootstrap(vars(threading.Thread)["_bootstrap"]))
-    rebind(ThreadPoolExecutor, "submit", _keeping_the_span(ThreadPoolExecutor.submit))
-
-
-class _Bootstrap:
-    """`Thread._bootstrap`, the body of an OS thread, which is looked up by the thread's starter.
-
-    Wrapping `Thread.start` would not do, since `patch_all` may replace that afterwards.
-    """
-
-    def __init__(self, original: Callable[..., None]) -> None:
-        self._original = original
-
-    def __get__(self, thread: threading.Thread | None, owner: object = None) -> Callable[..., None]:
-        if thread is None:
-            return self._original
-        if (given := given_context(thread)) is not None:  # From 3.14 `run` is called in this.
-            inheritance.hand_down(given)
-        elif (first := inheritance.first_context(inherit=False)) is not None:
-            return functools.partial(first.run, self._original, thread)
-        return functools.partial(self._original, thread)
-
-
-def _keeping_the_span(submit: Callable[..., Future[T]]) -> Callable[..., Future[T]]:
-    """A pool's thread outlives the span that started it, so each task brings its own."""
-
-    @functools.wraps(submit)
-    def traced(
-        self: ThreadPoolExecutor, fn: Callable[..., T], /, *args: object, **kwargs: object
-    ) -> Future[T]:
-        if type(self).__name__ == "InterpreterPoolExecutor":  # It pickles its tasks.
-            return submit(self, fn, *args, **kwargs)
-        return submit(self, functools.partial(_call_in, context.get_current(), fn), *args, **kwargs)
-
-    return traced
-
-
-def _call_in(
-    parent: context.Context, fn: Callable[..., T], /, *args: object, **kwargs: object
-) -> T:
-    token = context.attach(parent)
-    try:
-        return fn(*args, **kwargs)
-    finally:
-        context.detach(token)
+    propagate(variable)
 
 
 def _estimate(turn: int) -> Stats:
