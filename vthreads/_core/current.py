@@ -15,8 +15,8 @@ from vthreads._cpython.sections import atomic, atomic_step, get_ident
 _RECORD = "_vthreads_record"  # This attribute of an OS thread's `Thread` object holds its task.
 
 
-class _Tenancy:
-    """It lives in a platform thread's own storage, to forget the host when the thread ends."""
+class _HostRemover:
+    """A thread-local value whose finalizer removes a platform thread's host as that ends."""
 
     def __init__(self, ident: int, host: Host) -> None:
         self._ident, self._host = ident, host
@@ -56,7 +56,7 @@ def _adopt_thread() -> Host:
     else:
         task = task_of_platform_thread(thread, ident)
     host = hosts.setdefault(ident, PlatformHost(task))
-    _storage.tenancy = _Tenancy(ident, host)
+    _storage.remover = _HostRemover(ident, host)
     if merge_queues.open_own():
         lifecycle.watch_process()  # A fork or the exit must not leave it diverted.
     return host

@@ -43,7 +43,7 @@ def _unpinned(show: Callable[[object], None]) -> Callable[[object], None]:
 
 
 @functools.cache  # A child has a first thread of its own, but it has this patch already.
-def _heed_warnings() -> None:
+def _unpin_for_warnings() -> None:
     """Python 3.12 warns of threads before the parent's hooks run. Showing that may need a lock
     that another thread of this carrier holds."""
     patching.wrap(warnings, "_showwarnmsg", _unpinned)
@@ -53,4 +53,4 @@ lifecycle.last_before_fork.add(lifecycle.Stage.INTERPRETER, _pin)
 lifecycle.first_after_fork_in_parent.add(lifecycle.Stage.INTERPRETER, _unpin)
 lifecycle.reset_in_child.add(lifecycle.Stage.RUNTIME, _pins.clear)
 if sys.version_info[:2] == (3, 12):
-    lifecycle.first_thread.add(lifecycle.Stage.RUNTIME, _heed_warnings)
+    lifecycle.first_thread.add(lifecycle.Stage.RUNTIME, _unpin_for_warnings)

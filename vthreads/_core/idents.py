@@ -22,7 +22,7 @@ _MARGIN = 1 << 14  # This is more than libc's record of a thread takes.
 
 
 def _next_value(count: "itertools.count[int]") -> int:
-    """A `count` shows it only in its repr."""
+    """An `itertools.count` shows its next value only in its repr."""
     return int(repr(count).removeprefix("count(")[:-1])
 
 

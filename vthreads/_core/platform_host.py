@@ -25,8 +25,8 @@ def _wait(bare_wait: Callable[[float], T], unit: float, deadline: float | None) 
     """Call `bare_wait` until it gives something, or until `deadline`. A second is `unit` to it.
 
     A signal that comes just before a thread blocks in C does not wake it, and that is the moment
-    when other threads get the GIL. So the main thread waits in stretches, which begin short and
-    grow, and the handler runs between two of them.
+    when other threads get the GIL. So the main thread waits with timeouts that begin short and
+    grow, and the handler runs when one expires.
 
     A wait with no deadline calls nothing that cProfile sees. From 3.12 that has one stack for all
     threads, and would take a call that ended here for one of the profiled thread's.

@@ -81,7 +81,7 @@ class Runtime:
             self.max_threads = max_threads
             registries = sum(len(pool.regular) for pool in self.pools)
             for pool in self.pools:
-                # Half of the limit is shared out, so that threads are counted only when near it.
+                # Each carrier may hold its share of half the limit before threads are counted.
                 crowded = (
                     pool.closed or pool.has_memory_limit or self.thread_count() > max_threads // 2
                 )

@@ -1,6 +1,6 @@
-"""The bell with which a platform thread's wait for descriptors is ended early.
+"""Wake-up descriptors, or bells, which end a platform thread's wait for descriptors early.
 
-A bell is a descriptor, so threads share one in groups: waiting for a socket must not take a second
+Threads share each bell in groups: waiting for a socket must not take a second
 descriptor. Ringing it wakes the whole group, and is rare, as only an interrupt or a `close` does.
 A bell that has rung stays readable, so that none of them can miss it, and is replaced.
 """

@@ -1,6 +1,6 @@
 """All that knows CPython's insides: its structures, and the private fields of its stdlib.
 
-A new Python release is checked against this package alone. Importing it refuses an interpreter
+Check a new Python release against this package and the C. Importing it refuses an interpreter
 that vthreads cannot run on.
 """
 

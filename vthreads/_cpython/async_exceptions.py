@@ -12,7 +12,7 @@ _NAME = "PyThreadState_SetAsyncExc"
 
 
 class _StandIn:
-    """It passes attributes on, since callers set `argtypes` on the function."""
+    """The replacement forwards attributes, since callers set `argtypes` on the function."""
 
     def __init__(self, function: Callable[[object, object], int], interceptor: Interceptor) -> None:
         vars(self).update(_function=function, _interceptor=interceptor)

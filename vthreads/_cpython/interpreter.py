@@ -37,7 +37,7 @@ def world_stopped() -> Iterator[None]:
     address = capi.current_thread_state()
     state = capi.words(address, _EVAL_BREAKER + 1)
     capi.enter_tracing(address)
-    (_,) = map(_stop_world, (ADDRESS,))  # It would look for such work after a plain call.
+    (_,) = map(_stop_world, (ADDRESS,))  # A plain call would check the eval breaker.
     pending = state[_EVAL_BREAKER] & _PENDING_WORK
     state[_EVAL_BREAKER] ^= pending
     collecting = _is_collecting()
@@ -61,7 +61,7 @@ def thread_states() -> Iterator[int]:
 
 
 def share(*objects: object) -> None:
-    """Without the GIL, spare cores from fighting over these objects' reference counts."""
+    """Without the GIL, stop counting references to these objects, which every core uses."""
     if FREE_THREADED:
         for shared in objects:
             _defer_count(shared)

@@ -10,7 +10,7 @@ def close_pool(pool: Pool) -> None:
     """Wait for the pool's non-daemon threads, and those that they start; then take no more."""
     me = current_task()
     try:
-        # One that has just ended still counts, since it may have started another first.
+        # A thread that has just ended still counts, since it may have started another first.
         while runtime.is_running(pool) and (
             tasks := [task for task in pool.tasks() if not (task.daemon or task is me)]
         ):

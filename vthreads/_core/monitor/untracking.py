@@ -1,4 +1,4 @@
-"""Hides a multitude of parked threads from the garbage collector.
+"""Takes parked threads off the garbage collector's lists, once there are very many.
 
 A live thread is reachable, and so is all that it refers to, so visiting it finds no garbage. Its
 objects are untracked once they have lived to see a collection. The two that can be part of a user's
@@ -32,12 +32,12 @@ def untrack_young_waits() -> None:
     for each in chain(gc.get_objects(0), gc.get_objects(1)):
         kind = type(each)
         if kind is Waiter or kind is FileWaiter:  # Inlined, since all young objects come here.
-            _hide(each)
+            _untrack_thread_of(each)
         elif kind is tuple and len(each) == 2 and type(each[0]) is float and _is_waiter(each[1]):
             untrack(each)  # It is a timer.
 
 
-def _hide(waiter: Waiter) -> None:
+def _untrack_thread_of(waiter: Waiter) -> None:
     for task in getattr(waiter, "ticket", ())[:]:  # It may be half made.
         thread, carrier, args = task.thread, task.carrier, task.args
         if thread is None or carrier is None or task.waiter is not waiter:

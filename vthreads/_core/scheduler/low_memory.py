@@ -1,4 +1,4 @@
-"""What a carrier becomes once memory has a limit: one that makes room before every switch.
+"""Low-memory mode: under a limit on memory, a carrier makes room before every switch.
 
 It is a class of its own so that the usual carrier's switch stays as short as it is, and so that the
 fast paths, which know only that one, stand aside.

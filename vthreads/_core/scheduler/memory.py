@@ -48,7 +48,7 @@ def _can_allocate(size: int) -> bool:
 
 
 class Reserve:
-    """One carrier's."""
+    """Memory that one carrier holds, so that it can free some when a switch finds none."""
 
     __slots__ = ("_blocks",)
 

@@ -5,11 +5,12 @@ because each is owed a share of the time:
 
 - Woken tasks go first, in the order of their waking. `timers.py` lets a few sleepers pass them.
 - Unstarted tasks run when none is woken, and otherwise get half of the short turns' time.
-- Preempted tasks get half of all the time, and four fifths once they are a crowd.
+- Preempted tasks get half of all the time, or four fifths if they are more than eight, a *crowd*.
 
 Equal shares would leave every task of a crowd nearly done and none finished. So a crowd finishes in
 the order in which it began to compute. The others still get slices, in rotation, because the oldest
-may be spinning on something that one of them has to do.
+may be spinning on something that one of them has to do. In an overloaded server, this order
+finishes heavy requests many times as fast as equal shares do.
 
 An entry in any queue but `unstarted` is only a hint: its task may have moved on or ended. The
 policy reads no clock, and is told the time.
@@ -24,8 +25,8 @@ from vthreads._core.task import Task
 ROUND = 0.0005  # This is the longest that short turns can keep timers and descriptors waiting.
 FEW = 8  # Up to this many preempted tasks share their time equally. More are a crowd.
 ROTATION = 10  # In a crowd, one slice in this many goes to the task that has waited longest.
-STINT = 100  # After so many slices as the oldest of a crowd, a task counts as its newest.
-_CROWD_TO_OTHERS = 4  # This is a ratio of time.
+STINT = 100  # The oldest task of a crowd goes to the back after this many slices.
+_CROWD_TO_OTHERS = 4  # A crowd gets this many times as much time as the other queues.
 
 
 class Turn(enum.Enum):
@@ -53,20 +54,20 @@ class Preempted(OrderedDict[Task, None]):
         self._by_age.setdefault(task, 0)
 
     def boost(self, task: Task) -> None:
-        """From any thread: `task` holds something that another thread is waiting for."""
+        """From any thread: give `task` the next slice, as another thread awaits what it holds."""
         if task in self:
             self._awaited.add(task)
 
     def take(self) -> Task:
         """Remove the task that gets the next slice. Call `after_slice` once it has had it."""
         self._slices += 1
-        task = self._favourite() if self._slices % ROTATION else None
+        task = self._first_of_crowd() if self._slices % ROTATION else None
         task = task or next(iter(self))
         del self[task]
         self._awaited.discard(task)
         return task
 
-    def _favourite(self) -> Task | None:
+    def _first_of_crowd(self) -> Task | None:
         if len(self) <= FEW:
             return None
         while self._awaited:

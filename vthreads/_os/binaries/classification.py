@@ -170,8 +170,7 @@ def of(library: Library) -> Classification:
 def of_extension(path: str) -> Classification:
     """The classification of an extension module whose import has finished.
 
-    It is classified again unless the classification cannot get worse, since it may have imported
-    capsules.
+    The import may have brought in capsules, so the extension is classified again.
     """
     library = loaded.named(path)
     earlier = _classified.get(library)
@@ -302,7 +301,7 @@ def _linked_by(described: elf.Elf) -> Iterator[Library]:
 
 
 def _capsule_makers(kind: Kind) -> Iterator[Library]:
-    """Those that may be of this kind. The judged ones come first, and usually spare the rest."""
+    """The extensions that may be of this kind. Those already classified come first."""
     judged = _classified.copy()
     known = [each for each, found in judged.items() if found.kind is kind and _makes_capsules(each)]
     yield from known

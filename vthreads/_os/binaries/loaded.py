@@ -87,21 +87,21 @@ class Library:
         return self.code[0].start - self._offset + first.offset - first.address
 
 
-_adapters: list[Library] = []  # in order of address
+_libraries: list[Library] = []  # in order of address
 _unmapped: dict[str, Library] = {}  # by path: those that `_MAPS` does not show
 _extensions: dict[str, Library] = {}  # by the path given to `named`; they are never unloaded
-_modules_seen: set[str] = set()  # the names of those that `_adapters` is known to account for
+_modules_seen: set[str] = set()  # the names of those that `_libraries` is known to account for
 is_told_of_imports = False  # `named` is being called for each extension, as it is loaded.
 
 
 def refresh() -> list[Library]:
     """Every library that is loaded now. One that was loaded before keeps its identity."""
-    global _adapters
+    global _libraries
     try:
         maps = b"\n" + libc.read_file(_MAPS)
     except OSError:
         return []
-    known = {(each._read_as, each.code[0].start): each for each in _adapters}
+    known = {(each._read_as, each.code[0].start): each for each in _libraries}
     found: list[Library] = []
     for start, end, offset, name in _CODE_MAPPING.findall(maps):
         path, code = os.fsdecode(name), range(int(start, 16), int(end, 16))
@@ -109,7 +109,7 @@ def refresh() -> list[Library]:
             found.append(known.get((path, code.start)) or Library(path, code, int(offset, 16)))
         if code not in found[-1].code:
             found[-1].code.append(code)
-    _adapters = found
+    _libraries = found
     return found
 
 
@@ -128,7 +128,7 @@ def named(path: str) -> Library:
     if path in _extensions:
         return _extensions[path]
     real = libc.real_path(path)
-    library = _find(real, _adapters) or _add_from_linker(real) or _find(real, refresh())
+    library = _find(real, _libraries) or _add_from_linker(real) or _find(real, refresh())
     if library is not None and os.path.isabs(path) and path.endswith(_EXTENSION_SUFFIXES):
         _extensions[path] = library
     return library or _stray(real)
@@ -136,15 +136,15 @@ def named(path: str) -> Library:
 
 def with_every_extension() -> list[Library]:
     """As `refresh`, which it spares if every third-party extension that is imported is known."""
-    if is_told_of_imports and _adapters:
-        return _adapters
+    if is_told_of_imports and _libraries:
+        return _libraries
     modules = sys.modules.copy()
     new = {name: modules[name] for name in modules.keys() - _modules_seen}
     paths = _extensions_among(new).values()
-    if not _adapters or any(p not in _extensions and "/lib-dynload/" not in p for p in paths):
+    if not _libraries or any(p not in _extensions and "/lib-dynload/" not in p for p in paths):
         refresh()
     _modules_seen.update(new)
-    return _adapters
+    return _libraries
 
 
 def _find(path: str, libraries: list[Library]) -> Library | None:
@@ -157,8 +157,8 @@ def _stray(path: str) -> Library:
 
 def _add_from_linker(path: str) -> Library | None:
     """Reading `_MAPS` again for each extension would add half to the time of importing pandas."""
-    global _adapters
-    if not _adapters or not (handle := _dlopen(os.fsencode(path), os.RTLD_LAZY | os.RTLD_NOLOAD)):
+    global _libraries
+    if not _libraries or not (handle := _dlopen(os.fsencode(path), os.RTLD_LAZY | os.RTLD_NOLOAD)):
         return None
     link_map = ctypes.POINTER(ctypes.c_size_t)()  # which begins with the load address
     failed = _linker.dlinfo(ctypes.c_void_p(handle), _RTLD_DI_LINKMAP, ctypes.byref(link_map))
@@ -175,9 +175,9 @@ def _add_from_linker(path: str) -> Library | None:
     pages = range(start - start % _PAGE, stop + -stop % _PAGE)  # as the kernel would show it
     library = Library(path, pages, code.offset - start % _PAGE)
     library._elf = described
-    known = _adapters  # Any of these that lay here has been unloaded since.
+    known = _libraries  # Any of these that lay here has been unloaded since.
     first, last = (bisect.bisect_left(known, at, key=_start_of) for at in (pages.start, pages.stop))
-    _adapters = [*known[:first], library, *known[last:]]
+    _libraries = [*known[:first], library, *known[last:]]
     return library
 
 
@@ -188,7 +188,7 @@ def _start_of(library: Library) -> int:
 def holding_interpreter() -> Library | None:
     """libpython, or the executable if the interpreter is linked into that."""
     address = id(type)  # static data, which lies just above the code
-    return _nearest_below(address) if _adapters or refresh() else _ask_linker(address)
+    return _nearest_below(address) if _libraries or refresh() else _ask_linker(address)
 
 
 def extension_modules() -> dict[str, str]:
@@ -222,7 +222,7 @@ def linked(name: str) -> Library | None:
     name = name.rpartition("/")[2]
     stem = name.partition(".so")[0]
     # The file usually has the name of the link, or that with a longer version number.
-    likely = [each for each in _adapters if each.name.startswith(stem)]
+    likely = [each for each in _libraries if each.name.startswith(stem)]
     for library in itertools.chain(likely, _afresh()):
         try:
             if name in (library.name, library.read().soname):
@@ -237,7 +237,7 @@ def _afresh() -> Iterator[Library]:
 
 
 def _nearest_below(address: int) -> Library | None:
-    libraries = _adapters
+    libraries = _libraries
     index = bisect.bisect_right(libraries, address, key=_start_of)
     return libraries[index - 1] if index else None
 

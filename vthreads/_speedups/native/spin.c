@@ -10,7 +10,7 @@ PyObject *spin(PyObject *Py_UNUSED(module), PyObject *seconds) {
     unsigned own = ++turns;
     while (turns == own && monotonic() < end) {
     }
-    bool was_relieved = turns != own;
+    bool was_answered = turns != own;
     PyEval_RestoreThread(state);
-    return PyBool_FromLong(was_relieved);
+    return PyBool_FromLong(was_answered);
 }
