@@ -12,6 +12,7 @@ import vthreads
 from tests.support import PATIENCE, program, results
 from vthreads._core import current_host
 from vthreads._cpython.thread_state import own_dictionary
+from vthreads._threads import launch
 
 
 class Finalized:
@@ -206,3 +207,18 @@ def test_a_timed_wait_sets_one_timer_also_when_a_hook_comes_meanwhile(alone, mon
         return len(deadlines)
 
     assert alone(sleep_as_a_hook_is_set).result(PATIENCE) == 1
+
+
+def test_start_returns_if_a_hook_ends_the_thread_before_it_begins(alone, monkeypatch):
+    def fail(thread):
+        raise SystemExit
+
+    def start_one():
+        ran, thread = [], threading.Thread(target=lambda: ran.append(True))
+        monkeypatch.setattr(launch, "_wake_starter", fail)
+        thread.start()
+        monkeypatch.undo()
+        thread.join()
+        return ran
+
+    assert alone(start_one).result(PATIENCE) == []

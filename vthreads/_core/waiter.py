@@ -113,6 +113,17 @@ class Waiter:
             if outer is not None:
                 outer.host.notify(task)  # This wait may have used up that one's notification.
 
+    def wait_regardless(self) -> None:
+        """On a carrier: wait for the wake-up alone, and leave any interrupt for a later wait."""
+        host = self.host
+        task, self.deadline = host.task, None
+        outer, task.waiter = task.waiter, self
+        try:
+            while self.value is None:
+                host.block(self, None)
+        finally:
+            task.waiter, self.on = outer, None
+
     def _give_up_for(self, alarm: CancelScope | None) -> bool:
         return self.claim() is not None
 

@@ -38,6 +38,7 @@ from vthreads._threads.inheritance import first_context
 STARTED = threading.Event()  # It stands in for each started thread's own, which is a kilobyte.
 STARTED.set()
 _INTERRUPTED = "_vthreads_interrupted"  # This field notes an interrupt from before the start.
+_CONTAINERS = tuple, list, dict  # Testing one of these for truth runs no users' code.
 _DONE = TaskState.DONE
 _LONGEST_START = 1.0  # The carriers may be held by threads that are waiting for the starter.
 
@@ -112,14 +113,11 @@ def start_in_order(thread: Any) -> None:
     """
     kernel_state.note_settings()
     args, kwargs = getattr(thread, "_args", ()), getattr(thread, "_kwargs", ())
-    if (_is_empty(args) and _is_empty(kwargs)) or bound_carrier.is_in_effect():
+    is_plain = type(args) in _CONTAINERS and type(kwargs) in _CONTAINERS
+    if (is_plain and not (args or kwargs)) or bound_carrier.is_in_effect():
         _start_and_wait(thread)
     else:
         start_virtual(thread)
-
-
-def _is_empty(arguments: object) -> bool:
-    return type(arguments) in (tuple, list, dict) and not arguments
 
 
 @atomic
@@ -132,10 +130,17 @@ def _start_and_wait(thread: Any) -> None:
     waiter = thread._vthreads_starter = Waiter(host, "a new thread to begin")
     try:
         start_virtual(thread)
-        with Shield():
-            waiter.wait(monotonic() + _LONGEST_START)
-    finally:
+        if host.is_carrier and bound_carrier.cause is None:  # This carrier can run it, if no other.
+            task = thread._vthreads_task
+            task.joiners.append(waiter)  # A hook may end the thread before it wakes its starter.
+            if not task.done:
+                waiter.wait_regardless()
+        else:
+            with Shield():
+                waiter.wait(monotonic() + _LONGEST_START)
+    except BaseException:
         waiter.claim()
+        raise
 
 
 @atomic
