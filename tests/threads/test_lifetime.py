@@ -211,7 +211,7 @@ def test_a_timed_wait_sets_one_timer_also_when_a_hook_comes_meanwhile(alone, mon
 
 def test_start_returns_if_a_hook_ends_the_thread_before_it_begins(alone, monkeypatch):
     def fail(thread):
-        raise SystemExit
+        raise vthreads.Interrupted
 
     def start_one():
         ran, thread = [], threading.Thread(target=lambda: ran.append(True))
