@@ -46,6 +46,7 @@ class TaskPool(BasePool):  # type: ignore[misc]
 
     signal_safe = False
     body_can_be_buffer = True
+    task_join_will_block = False  # A task may wait for another's result, as in the gevent pool.
     limit: int
 
     def __init__(self, *args: object, **kwargs: object) -> None:

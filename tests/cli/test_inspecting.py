@@ -170,3 +170,52 @@ def test_a_finalizer_that_never_returns_does_not_silence_the_socket(launch):
     child = launch(source)
     for _ in range(3):
         assert "3,000 threads, waiting" in client.ask(child.pid, "text", 20)
+
+
+MASTER = """
+    import os, sys, time, vthreads
+
+    library = {}
+    source = "import time\\ndef acquire(): time.sleep(1000)"
+    exec(compile(source, "/lib/site-packages/library/pool.py", "exec"), library)
+
+    def view():
+        library["acquire"]()
+
+    ready, report = os.pipe()
+    workers = []
+    for count in (2, 3):
+        if not (pid := os.fork()):
+            vthreads.configure(inspect=True)
+            threads = [vthreads.spawn(view) for _ in range(count)]
+            while vthreads.stats().runnable:
+                time.sleep(0.001)
+            os.write(report, b".")
+            threads[0].join()
+        workers.append(pid)
+        os.read(ready, 1)
+    print(*workers)
+    input()
+"""
+
+
+def test_a_masters_workers_are_covered_and_waits_are_shown_in_the_programs_own_code(launch):
+    master = launch(MASTER, "--no-inspect")
+    workers = sorted(map(int, master.said.split()))
+    report = json.loads(command("dump", master.pid, "--json").stdout)
+    assert (report["pid"], [each["pid"] for each in report["workers"]]) == (master.pid, workers)
+    view = command("top", master.pid, "--interval", 0.1).stdout
+    rows = [" ".join(line.split()) for line in view.splitlines()]
+    assert f"Workers {workers[0]}, {workers[1]}" in rows and f"{workers[1]} carrier-0" in view
+    assert any(row.startswith("5 ") and row.endswith("sleep view (app.py:9)") for row in rows)
+
+
+@pytest.mark.slow
+def test_a_silent_worker_hides_no_other(launch):
+    master = launch(MASTER)
+    stopped, running = map(int, master.said.split())
+    os.kill(stopped, signal.SIGSTOP)
+    until(lambda: client.find_process(stopped).status() == "stopped")
+    done = command("dump", master.pid, "--timeout", 3)
+    assert done.returncode == 1 and f"process {stopped} is stopped" in done.stderr
+    assert all(f"=== Process {pid} ===" in done.stdout for pid in (master.pid, running))

@@ -135,3 +135,34 @@ def test_bad_settings_are_refused_before_anything_runs(folder, words, variables,
     done = command("run", *words, cwd=folder, **variables)
     assert done.returncode and not done.stdout
     assert message in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_console_script_is_found_and_any_other_command_refused(tmp_path):
+    scripts = tmp_path / "bin"
+    scripts.mkdir()
+    (tmp_path / "serve").mkdir()  # A folder of that name is no program.
+    code = "import sys, vthreads; print(vthreads.is_patched(), sys.argv[1:])"
+    for name, text in {"serve": f"#!/usr/bin/env python3\n{code}", "other": "#!/bin/sh"}.items():
+        (scripts / name).write_text(text)
+        (scripts / name).chmod(0o755)
+    assert command("run", "serve", "-x", cwd=tmp_path, PATH=scripts).stdout == "True ['-x']\n"
+    done = command("run", "other", cwd=tmp_path, PATH=scripts)
+    assert done.returncode == 1 and "is not a Python script" in done.stderr
+
+
+@pytest.mark.parametrize("program", [["app.py"], ["-m", "app"]], ids=["script", "module"])
+def test_a_restart_of_the_program_is_patched_and_no_other_child(tmp_path, program):
+    (tmp_path / "app.py").write_text(
+        """if True:
+    import os, subprocess, sys, vthreads
+
+    print(vthreads.is_patched(), "_VTHREADS_RUN" in os.environ, os.environ["PYTHONPATH"])
+    sys.stdout.flush()
+    if "AGAIN" not in os.environ:
+        os.environ["AGAIN"] = "1"
+        subprocess.run([sys.executable, "-Wignore", *sys.orig_argv[1:]])
+        subprocess.run([sys.executable, *sys.orig_argv[1:], "more"])
+    """
+    )
+    done = command("run", *program, "serve", cwd=tmp_path)
+    assert done.stdout.splitlines() == [f"{each} False {ROOT}" for each in (True, True, False)]

@@ -101,13 +101,15 @@ def test_time_limits(cluster, package, tmp_path):
     killed = cluster.send("tidy_up", "killed", time_limit=0.3)
     stubborn = cluster.send("stubborn", "stubborn", time_limit=0.3)
     computing = cluster.send("compute", str(tmp_path / "done"), time_limit=0.3)
-    only_warned = cluster.send("compute", str(tmp_path / "done"), soft_time_limit=0.3)
+    warned = cluster.send("compute", str(tmp_path / "done"), soft_time_limit=0.3)
 
     assert cluster.outcome(caught) == ("SUCCESS", "tidied")
     state, error = cluster.outcome(uncaught)
     assert (state, type(error)) == ("FAILURE", errors.SoftTimeLimitExceeded)
     assert cluster.outcome(computing)[0] == "FAILURE"
-    worker.until_logged(f"Soft time limit (0.3s) exceeded for compute[{only_warned}]")
+    state, error = cluster.outcome(warned)
+    assert (state, type(error)) == ("FAILURE", errors.SoftTimeLimitExceeded)
+    worker.until_logged(f"Soft time limit (0.3s) exceeded for compute[{warned}]")
     cluster.until_noted("ended", computing)
     worker.until_logged(f"task-{stubborn} was interrupted but has not ended")
     (tmp_path / "done").touch()
@@ -116,7 +118,14 @@ def test_time_limits(cluster, package, tmp_path):
     for task in (killed, stubborn, computing):
         state, error = cluster.outcome(task)
         assert (state, type(error)) == ("FAILURE", errors.TimeLimitExceeded)
-    assert cluster.outcome(only_warned) == ("SUCCESS", "computed")
+
+
+@pytest.mark.parametrize("is_shared", [pytest.param(1, marks=pytest.mark.slow), 0])
+def test_tasks_wait_for_the_results_of_others(cluster, is_shared):
+    worker = cluster.launch("-c", 30, "-l", "warning", SHARED_BACKEND=is_shared)
+    tasks = [cluster.send("delegate", n) for n in range(20)]
+    assert [cluster.outcome(task) for task in tasks] == [("SUCCESS", [n, n]) for n in range(20)]
+    assert "Traceback" not in worker.log and "RuntimeWarning" not in worker.log
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ _FLAGS = {name: "--" + name.replace("_", "-") for name in SETTINGS}
 _TAKE_A_VALUE = (*_FLAGS.values(), "--platform-threads", "--profile")
 _FORMATS = "FILE is for speedscope, or has collapsed stacks if it ends in .txt or .folded"
 _CPU = "measure running time, and not wall time"
+_WORKERS = "Its children are covered too, such as the workers of a gunicorn master."
 _EXAMPLES = """examples:
   vthreads run app.py --port 8000    run app.py with virtual threads
   vthreads dump 4242                 why is process 4242 stuck?
@@ -57,8 +58,9 @@ def _add_run(commands: _Commands) -> argparse.ArgumentParser:
     run = commands.add_parser(
         "run",
         help="run a Python program with virtual threads",
-        usage="%(prog)s [options] (SCRIPT | -m MODULE | -c CODE) [ARGUMENT ...]",
+        usage="%(prog)s [options] (SCRIPT | COMMAND | -m MODULE | -c CODE) [ARGUMENT ...]",
         description="Call vthreads.patch_all(), then run a program just as python would."
+        " COMMAND is an installed console script, such as uvicorn."
         " Options go before the program; all that follows it is the program's.",
         epilog="The first five options override VTHREADS_PARALLELISM, VTHREADS_MAX_CARRIERS,"
         " VTHREADS_MAX_THREADS, VTHREADS_TIME_SLICE and VTHREADS_INSPECT.",
@@ -145,8 +147,10 @@ def parse(words: list[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(dest="command", required=True, title="commands")
     run = _add_run(commands)
     dump = _add_inspector(commands, "dump", "show a process's threads, stacks and deadlocks")
+    dump.epilog = _WORKERS
     dump.add_argument("--json", action="store_true", help="list every thread, as JSON")
     top = _add_inspector(commands, "top", "watch a process's threads and carriers live")
+    top.epilog = _WORKERS
     top.add_argument(
         "--interval",
         type=_SECONDS,

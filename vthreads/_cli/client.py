@@ -3,14 +3,15 @@
 import contextlib
 import os
 import socket
-from collections.abc import Iterator
-from typing import BinaryIO
+from collections.abc import Callable, Iterator
+from typing import BinaryIO, TypeVar
 
 import psutil
 
 from vthreads._cli.failure import Failure
 from vthreads._diagnostics import address
 
+T = TypeVar("T")
 _REPORT_TIME = 600.0  # once the process has responded; millions of threads take minutes
 
 
@@ -42,14 +43,34 @@ def _folders(pid: int) -> list[str]:
     ]
 
 
-def _children_listening(process: psutil.Process) -> list[str]:
+def _has_socket(pid: int) -> bool:
+    return any(os.path.exists(address.socket_in(folder, pid)) for folder in _folders(pid))
+
+
+def _children_listening(pid: int) -> list[int]:
     with contextlib.suppress(psutil.Error):
-        return [
-            str(child.pid)
-            for child in process.children()
-            if any(os.path.exists(address.socket_in(f, child.pid)) for f in _folders(child.pid))
-        ]
+        children = sorted(child.pid for child in psutil.Process(pid).children())
+        return list(filter(_has_socket, children))
     return []
+
+
+def ask_family(pid: int, question: Callable[[int], T]) -> tuple[dict[int, T], list[Failure]]:
+    """The answers of a process and its listening children, by PID, and why any gave none.
+
+    A master need not listen, nor be this user's. If nobody answers, the first failure is raised.
+    """
+    children = _children_listening(pid)
+    members = [pid, *children] if _has_socket(pid) or not children else children
+    answers, failures = {}, []
+    for member in members:
+        try:
+            answers[member] = question(member)
+        except Failure as failure:
+            if member == pid or not isinstance(failure, Ended):
+                failures.append(failure)
+    if not answers:
+        raise failures[0] if failures else Failure(f"the workers of process {pid} have just ended.")
+    return answers, failures
 
 
 def _connect(pid: int, timeout: float) -> socket.socket:
@@ -66,11 +87,12 @@ def _connect(pid: int, timeout: float) -> socket.socket:
             raise
         else:
             return sock
-    children = _children_listening(find_process(pid))
+    find_process(pid)
+    children = ", ".join(map(str, _children_listening(pid)))
     raise Failure(
         f"process {pid} is not listening. To turn its inspection socket on, start it with"
         " `vthreads run`, set VTHREADS_INSPECT=1 for it, or call vthreads.configure(inspect=True)."
-        + (f" These children of it are listening: {', '.join(children)}." if children else "")
+        + (f" These children of it are listening: {children}." if children else "")
     )
 
 

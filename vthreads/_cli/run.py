@@ -6,38 +6,34 @@ So the interpreter does all of that itself, and finds our `sitecustomize` throug
 """
 
 import argparse
-import json
 import os
-import re
+import shutil
 import sys
+import sysconfig
 from typing import Any, NoReturn
 
 from vthreads import _config
-from vthreads._cli import profile_file
+from vthreads._cli import plan, profile_file
 from vthreads._cli.arguments import SETTINGS
 from vthreads._cli.failure import Failure
 
-_HOOK = os.path.join(os.path.dirname(os.path.abspath(__file__)), "hook")
+_HEAD = 512  # A script names its interpreter within so many bytes, even if it does so through `sh`.
 
 
-def _interpreter_options() -> list[str]:
-    """Those that this interpreter was given, one letter each: `python -uO -m vthreads run`."""
-    options: list[str] = []
-    words = iter(sys.orig_argv[1:])
-    for word in words:
-        if word == "--check-hash-based-pycs":
-            options += word, next(words)
-            continue
-        match = re.fullmatch(r"-(?=\w)([^cmWX]*)(.?)(.*)", word, re.DOTALL)
-        if match is None:
-            break
-        switches, valued, value = match.groups()
-        options += [f"-{letter}" for letter in switches]
-        if valued in ("c", "m"):
-            break
-        if valued:
-            options += f"-{valued}", value or next(words)
-    return options
+def _with_script_found(program: list[str]) -> list[str]:
+    """A bare name that is no program in this folder may be that of an installed console script."""
+    name = program[0]
+    is_here = os.path.isfile(name) or os.path.isfile(os.path.join(name, "__main__.py"))
+    if is_here or name.startswith("-") or os.sep in name:
+        return program
+    folders = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+    if (path := shutil.which(name, path=folders)) is None:
+        return program
+    with open(path, "rb") as script:
+        head = script.read(_HEAD)
+    if not (head.startswith(b"#!") and b"python" in head):
+        raise Failure(f"{path} is not a Python script; name one, or a module after -m.")
+    return [path, *program[1:]]
 
 
 def _given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
@@ -60,27 +56,21 @@ def _settings(options: argparse.Namespace) -> dict[str, Any]:
 def main(options: argparse.Namespace) -> NoReturn:
     if sys.flags.no_site:
         raise Failure("it needs the site module; leave out python's -S.")
-    if os.pathsep in _HOOK:
+    if os.pathsep in plan.HOOK:
         raise Failure(f"install vthreads in a folder with no {os.pathsep!r} in its path.")
     if options.profile is not None:
         profile_file.check(options.profile)
-    flags, environment = _interpreter_options(), dict(os.environ)
+    flags, environment = plan.interpreter_options(sys.orig_argv), dict(os.environ)
     if sys.flags.ignore_environment:  # which would ignore the hook: get the same effect without it
         flags = [flag for flag in flags if flag not in ("-E", "-I")]
         flags += ["-s", "-P"] if sys.flags.isolated else []
         environment = {k: v for k, v in environment.items() if not k.startswith("PYTHON")}
     if sys.flags.utf8_mode:  # the C locale turns this on, and has been replaced by now
         environment["PYTHONUTF8"] = "1"
-    environment["PYTHONPATH"] = os.pathsep.join(
-        filter(None, (_HOOK, environment.get("PYTHONPATH")))
-    )
-    changed = {name for name, _ in environment.items() ^ os.environ.items()}
-    environment["_VTHREADS_RUN"] = json.dumps(
-        {
-            "environment": {name: os.environ.get(name) for name in changed},
-            "settings": _settings(options),
-            "patches": _given(options, "threads", "files", "platform_threads"),
-            "profile": options.profile and [os.path.abspath(options.profile), options.cpu],
-        }
-    )
-    os.execve(sys.executable, [sys.executable, *flags, *options.program], environment)
+    steps = {
+        "settings": _settings(options),
+        "patches": _given(options, "threads", "files", "platform_threads"),
+        "profile": options.profile and [os.path.abspath(options.profile), options.cpu],
+    }
+    command = [sys.executable, *flags, *_with_script_found(options.program)]
+    os.execve(sys.executable, command, plan.environment_for(steps, environment, os.environ))

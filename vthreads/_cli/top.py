@@ -18,15 +18,16 @@ from rich.live import Live
 
 from vthreads._cli import client
 from vthreads._cli.failure import Failure
-from vthreads._cli.view import Sample, View
+from vthreads._cli.samples import Sample, merged
+from vthreads._cli.view import View
 
 _SHARE = 0.1  # of the process's time, at most, goes on answering
 
 
-def _sample(options: argparse.Namespace) -> Sample:
-    process = client.find_process(options.pid)
+def _sample(pid: int, timeout: float) -> Sample:
+    process = client.find_process(pid)
     began = time.monotonic()
-    summary = json.loads(client.ask(options.pid, "summary", options.timeout))
+    summary = json.loads(client.ask(pid, "summary", timeout))
     now = time.monotonic()
     try:
         thread_cpu = {}
@@ -42,7 +43,18 @@ def _sample(options: argparse.Namespace) -> Sample:
             memory=process.memory_info().rss,
         )
     except psutil.NoSuchProcess:
-        raise client.Ended(f"process {options.pid} has ended.") from None
+        raise client.Ended(f"process {pid} has ended.") from None
+
+
+def _look(
+    options: argparse.Namespace, earlier: dict[int, Sample]
+) -> tuple[dict[int, Sample], View]:
+    """Sample the process and its workers. One that is new has no rates yet."""
+    latest, failures = client.ask_family(options.pid, lambda pid: _sample(pid, options.timeout))
+    before = [earlier.get(pid, sample) for pid, sample in latest.items()]
+    view = View(merged(options.pid, before), merged(options.pid, list(latest.values())))
+    view.trouble = " ".join(f"Left out: {failure}" for failure in failures)
+    return latest, view
 
 
 @contextlib.contextmanager
@@ -59,32 +71,32 @@ def _keyboard() -> Iterator[list[int]]:
         termios.tcsetattr(0, termios.TCSAFLUSH, modes)
 
 
-def _watch(options: argparse.Namespace, console: Console, latest: Sample) -> None:
-    view = View(latest, latest)
+def _watch(
+    options: argparse.Namespace, console: Console, latest: dict[int, Sample], view: View
+) -> None:
     with _keyboard() as keys, Live(view, console=console, screen=True, auto_refresh=False) as live:
         while True:
             live.update(view, refresh=True)
-            pause = max(options.interval, latest.cost / _SHARE)
+            pause = max(options.interval, *(sample.cost / _SHARE for sample in latest.values()))
             if select.select(keys, [], [], pause)[0] and os.read(0, 64) in (b"q", b"Q", b""):
                 return
             try:
-                earlier, latest = latest, _sample(options)
-                view = View(earlier, latest)
+                latest, view = _look(options, latest)
             except client.Ended:
                 raise
             except Failure as failure:
-                view.trouble = str(failure)
+                view.trouble = f"Out of date: {failure}"
 
 
 def main(options: argparse.Namespace) -> None:
-    first = _sample(options)
+    first, view = _look(options, {})
     console = Console(highlight=False)
     if options.once or not console.is_terminal or console.is_dumb_terminal:
         time.sleep(options.interval)
-        console.print(View(first, _sample(options)))
+        console.print(_look(options, first)[1])
         return
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # restore the terminal
     try:
-        _watch(options, console, first)
+        _watch(options, console, first, view)
     except client.Ended:
         print(f"Process {options.pid} has ended.")

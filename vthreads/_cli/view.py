@@ -2,13 +2,12 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.table import Table
 from rich.text import Text
 
-from vthreads._diagnostics.schema import Summary
+from vthreads._cli.samples import Sample
 from vthreads._diagnostics.stacks import Frame, site_of
 from vthreads._diagnostics.text import counted, duration, fate_of, printable
 
@@ -16,17 +15,6 @@ _STATES = ("runnable", "blocked", "waiting", "timed_waiting")
 _RATES = ("started", "steals", "preemptions", "compensations", "pins")
 _COLOURS = {"pinned": "bold red", "running": "green", "idle": "dim"}
 _Rows = list[tuple[str | Text, ...]]
-
-
-@dataclass(frozen=True)
-class Sample:
-    summary: Summary
-    at: float
-    cost: float  # how long the process took to answer
-    command: str
-    cpu: float  # seconds so far
-    thread_cpu: dict[int, float]  # by native id
-    memory: int
 
 
 def _line(words: str, style: str = "") -> Text:
@@ -68,14 +56,12 @@ class View:
     def __init__(self, earlier: Sample, latest: Sample) -> None:
         self._earlier, self._latest = earlier, latest
         self._summary = latest.summary
-        self.trouble = ""  # why this view is out of date
+        self.trouble = ""  # This says why the view is out of date, or lacks a worker.
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         heading = list(self._heading())
         if self.trouble:
-            heading += Text(f"Out of date: {self.trouble}", "yellow").wrap(
-                console, options.max_width
-            )
+            heading += Text(self.trouble, "yellow").wrap(console, options.max_width)
         yield from heading
         carriers, waits, pins = self._carriers(), self._waits(), self._pins()
         calls = self._c_calls()
@@ -107,6 +93,8 @@ class View:
         latest, stats = self._latest, self._summary["stats"]
         before = self._earlier.summary["stats"]
         yield _line(f"vthreads top (q quits)  {self._summary['pid']}  {latest.command}", "bold")
+        if latest.workers:
+            yield _labelled("Workers", *map(str, latest.workers))
         yield _labelled(
             "Process",
             f"CPU {self._rate(latest.cpu - self._earlier.cpu, '.0%')}",

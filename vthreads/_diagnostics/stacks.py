@@ -89,11 +89,17 @@ def _line_at(code: CodeType, offset: int) -> int:
 
 
 def site_of(stack: Stack) -> Frame | None:
-    """The frame to blame: the innermost one outside the standard library."""
-    for frame in reversed(stack):
-        if not frame.file.startswith(_STDLIB) or "-packages" + os.sep in frame.file:
-            return frame
-    return stack[-1] if stack else None
+    """The frame to blame: the program's innermost, or else a library's, or else the stdlib's."""
+    return min(reversed(stack), key=_distance_from_program, default=None)
+
+
+def _distance_from_program(frame: Frame) -> int:
+    if "-packages" + os.sep in frame.file:
+        return 1
+    if frame.file.startswith(_STDLIB):
+        return 2
+    is_console_script = os.path.basename(os.path.dirname(frame.file)) == "bin"
+    return int(is_console_script and not frame.file.endswith(".py"))
 
 
 def running() -> list[tuple[int, Task | None, FrameType]]:

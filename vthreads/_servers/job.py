@@ -60,7 +60,7 @@ class Job(Thread[None]):
             True
         ]  # Either the thread takes this when it is done, or `kill` does.
         self._in_body = False
-        self._soft, self._hard = _SoftLimit(None), Alarm(None, force=True)
+        self._soft, self._hard = _SoftLimit(None, force=True), Alarm(None, force=True)
 
     def is_revoked(self) -> bool:
         """Whether it was revoked or expired while it waited. If so, Celery records that."""

@@ -15,6 +15,7 @@ import vthreads
 URL = os.environ["REDIS_URL"]
 app = celery.Celery("celery_app", broker=os.environ.get("BROKER_URL", URL), backend=URL)
 app.conf.worker_soft_shutdown_timeout = float(os.environ.get("SOFT_SHUTDOWN", 0))
+app.conf.result_backend_thread_safe = os.environ.get("SHARED_BACKEND") == "1"
 app.conf.broker_transport_options = {
     "polling_interval": 0.05,
     **dict.fromkeys(["data_folder_in", "data_folder_out"], "."),  # for the file system as a broker
@@ -32,6 +33,11 @@ def meet(self, number):
 @app.task(name="echo")
 def echo(value):
     return value
+
+
+@app.task(name="delegate")
+def delegate(value):
+    return [echo.delay(value).get(30), *celery.group([echo.s(value)])().get(30)]
 
 
 @app.task(name="wait")
