@@ -153,6 +153,35 @@ def test_no_collection_begins_in_a_platform_threads_brief_section():
         assert places == {False}
 
 
+@without_gil
+def test_an_audit_hook_that_takes_a_lock_can_run_in_the_merge_queues_calls():
+    @program
+    def _():
+        import sys
+        import threading
+
+        import vthreads
+        from vthreads._core import known_hosts
+        from vthreads._cpython import merge_queues
+
+        vthreads.patch_all()
+        lock, box = threading.RLock(), []
+
+        def hook(event, arguments):
+            with lock:
+                pass
+
+        def make_and_wait():
+            box.append([])
+            vthreads.run(box.clear)
+
+        sys.addaudithook(hook)
+        for _ in range(20):
+            thread = vthreads.Thread.of_platform().start(make_and_wait)
+            thread.join()
+            assert thread.ident not in {*known_hosts(), *merge_queues._all}
+
+
 def test_what_a_halted_carrier_made_is_finalized_at_exit():
     def script():
         import os

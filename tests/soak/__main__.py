@@ -5,7 +5,6 @@ import importlib
 
 from tests.soak.rounds import WORKLOADS
 from tests.soak.supervisor import soak
-from vthreads._gates import gating
 
 parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
 parser.add_argument("--seconds", type=float, default=30, help="how long to run (default 30)")
@@ -15,12 +14,10 @@ parser.add_argument(
     "--patience", type=float, default=30, help="seconds until a round counts as hung (default 30)"
 )
 parser.add_argument(
-    "--libraries", action="store_true", help="run gated calls instead; needs NumPy and lxml"
+    "--libraries", action="store_true", help="call C libraries instead; needs NumPy and lxml"
 )
 parser.add_argument("--only", nargs="+", metavar="NAME", help="run just these workloads")
 options = parser.parse_args()
-if options.libraries and (why_off := gating.status().why_off):
-    parser.error(f"--libraries needs the gates, which are off because {why_off}")
 # Importing a module registers its workloads.
 importlib.import_module(f"tests.soak.{'libraries' if options.libraries else 'workloads'}")
 importlib.import_module("tests.soak.finalizers")

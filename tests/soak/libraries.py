@@ -1,4 +1,4 @@
-"""The soak's workloads for gated calls. They need the compiled extension, NumPy and lxml."""
+"""The soak's workloads for calls into C libraries, with gates or without. They need NumPy and lxml."""
 
 import contextlib
 import ctypes
@@ -182,7 +182,9 @@ def c_destructors(rng):
         _libc.pthread_setspecific(key, ctypes.addressof(semaphore))
         _any_call(rng)
 
-    results([start(rng, leave_value) for _ in range(3)])
+    for thread in [start(rng, leave_value) for _ in range(3)]:
+        thread.join()
+        thread.result()
     # Before 3.13 a thread waits only so long for them, which a busy machine may use up.
     take = _libc.sem_trywait if sys.version_info >= (3, 13) else _libc.sem_wait
     expect([take(semaphore) for _ in range(3)], [0] * 3, "the destructors' posts")

@@ -23,10 +23,10 @@ class _HostRemover:
 
     @atomic_step
     def __del__(self) -> None:
+        if FREE_THREADED and self._ident == get_ident():
+            _close_merge_queue()  # An audit hook may run here, and need the host.
         if hosts.get(self._ident) is self._host:
             del hosts[self._ident]
-        if FREE_THREADED and self._ident == get_ident():
-            _close_merge_queue()
 
 
 @atomic
@@ -55,7 +55,9 @@ def _adopt_thread() -> Host:
         task = Task.of_platform(ident)
     else:
         task = task_of_platform_thread(thread, ident)
-    host = hosts.setdefault(ident, PlatformHost(task))
+    host = PlatformHost(task)
+    if hosts.setdefault(ident, host) is not host:  # An audit hook has adopted it meanwhile.
+        return hosts[ident]
     _storage.remover = _HostRemover(ident, host)
     if merge_queues.open_own():
         lifecycle.watch_process()  # A fork or the exit must not leave it diverted.

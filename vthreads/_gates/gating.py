@@ -90,8 +90,8 @@ def _load() -> ModuleType | str:
         return _outcome
     if _config.FREE_THREADED:
         return _settle(
-            "without the GIL an object belongs to the thread that made it, so what a call returned"
-            " would not be freed when its last reference went"
+            "a gate must sometimes be lifted during a call, and without the GIL other threads"
+            " would then pass it"
         )
     if sys.platform != "linux" or platform.machine() not in _PROCESSORS or not _has_glibc():
         return _settle("they need Linux, glibc, and x86-64 or aarch64")
