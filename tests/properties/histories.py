@@ -1,10 +1,13 @@
 """Prints what came of seeded random calls, to compare a run with the C and one without.
 
-Each call is a new thread's, on one carrier. The next begins once every thread has ended or parked,
-so a history does not depend on timing.
+Each call is a new thread's. The next begins once every thread has ended or parked, so a history
+does not depend on timing. The arguments are the number of carriers, the time slice, and the range
+of seeds.
 """
 
 import json
+import math
+import os
 import queue
 import random
 import socket
@@ -13,14 +16,15 @@ import threading
 import time
 
 import vthreads
-from vthreads._core import wait_fd
-from vthreads._os.poller import WRITE
+from vthreads._core import FileWaiter, runtime
+from vthreads._io.readiness import is_ready
+from vthreads._os.poller import READ
 from vthreads._speedups import fast_paths
 from vthreads._sync import lock
 
 STEPS = 60
-_WRITABLE, _PEER = socket.socketpair()
 ODD_VALUES = (0, 1, -1, 2.5, None, True, "text", 1 << 70)
+TIMEOUTS = (0, 0, 0.0, -1, None, 3600, 3600.0, "text")
 
 
 def _locks(dice):
@@ -42,7 +46,37 @@ def _locks(dice):
         gate.put,
         lambda n: mutex.acquire() and mutex.release(),
         lambda n: mutex.acquire(ODD_VALUES[n % 2], ODD_VALUES[n % 3]) and mutex.release(),
+        lambda n: mutex.acquire(timeout=TIMEOUTS[n]) and mutex.release(),
         lambda n: mutex.__exit__(None, None, None) if n < 2 else None,
+    ]
+
+
+def _conditions(dice):
+    condition = threading.Condition(dice.choice([threading.Lock, threading.RLock])())
+    semaphore = dice.choice([threading.Semaphore, threading.BoundedSemaphore])(dice.randrange(3))
+
+    def holding(method, *args):
+        with condition:
+            return method(*args)
+
+    return [
+        lambda n: holding(condition.wait, TIMEOUTS[n]),
+        lambda n: holding(condition.notify, ODD_VALUES[n]),
+        lambda n: condition.notify() if n % 2 else condition.wait(),
+        lambda n: semaphore.acquire(n > 0, TIMEOUTS[n]),
+        lambda n: semaphore.acquire(bool(n % 2)),
+        lambda n: semaphore.release(n if n < 3 else 1),
+    ]
+
+
+def _simple_queues(dice):
+    items = queue.SimpleQueue()
+    return [
+        items.put,
+        items.put_nowait,
+        lambda n: items.get(),
+        lambda n: items.get(block=bool(n % 2)),
+        lambda n: items.get(timeout=TIMEOUTS[n]),
     ]
 
 
@@ -51,10 +85,10 @@ def _queues(dice):
     return [
         items.put,
         lambda n: items.put(ODD_VALUES[n], n % 2),
-        lambda n: items.put(n, timeout=-1 if n % 2 else 0),
+        lambda n: items.put(n, timeout=TIMEOUTS[n]),
         lambda n: items.get(),
         lambda n: items.get(n % 2),
-        lambda n: items.get(timeout=0),
+        lambda n: items.get(timeout=TIMEOUTS[n]),
         lambda n: items.task_done(),
         lambda n: (items.qsize(), items.unfinished_tasks),
         lambda n: vars(items).update(_get=items.queue.pop) if n == 0 else None,
@@ -66,9 +100,9 @@ def _channels(dice):
     channel = vthreads.Channel(dice.choice([0, 0, 2, None]))
     return [
         channel.send,
-        lambda n: channel.send((n,), None if n else 0),
+        lambda n: channel.send((n,), TIMEOUTS[n]),
         lambda n: channel.receive(),
-        lambda n: channel.receive(None if n else 0),
+        lambda n: channel.receive(TIMEOUTS[n]),
         lambda n: vthreads.select(channel.sending(n) if n % 2 else channel.receiving()),
         lambda n: channel.close() if dice.random() < 0.1 else None,
     ]
@@ -93,6 +127,18 @@ def _sockets(dice):
     ]
 
 
+def _pipes(dice):
+    reading, writing = os.pipe()
+    os.set_blocking(reading, dice.random() < 0.8)
+    return [
+        lambda n: os.write(writing, bytes(range(n))),
+        lambda n: os.write(writing, memoryview(b"abcdefgh")[:: n % 2 + 1]),
+        lambda n: os.write(writing, ODD_VALUES[n]),
+        lambda n: os.read(reading, n - 1),
+        lambda n: os.read(writing if n else reading, ODD_VALUES[n]),
+    ]
+
+
 def _threads(dice):
     event, started = threading.Event(), [vthreads.spawn(int)]
 
@@ -113,47 +159,83 @@ def _threads(dice):
     ]
 
 
-SUBJECTS = _locks, _queues, _channels, _sockets, _threads
+SUBJECTS = _locks, _conditions, _simple_queues, _queues, _channels, _sockets, _pipes, _threads
 
 
-def _outcome(call, number):
+def _outcome(call, number, computation):
+    end = time.monotonic() + computation
+    while time.monotonic() < end:
+        pass
     try:
         return repr(call(number))
     except (Exception, vthreads.Interrupted) as error:
         return f"{type(error).__name__}: {error}"
 
 
-def _settle(threads):
-    calm = 0
-    while calm < 2:
-        wait_fd(_WRITABLE.fileno(), WRITE, None, "a poll")  # That wakes the others' waits too.
-        busy = any(each.state is vthreads.ThreadState.RUNNABLE for each in threads)
-        calm = 0 if busy else calm + 1
+def _tasks():
+    return {task for pool in runtime.pools for task in pool.tasks()}
 
 
-def history(seed):
+def _lasting_wait(task):
+    """The task's waiter, if only another thread can end its wait."""
+    waiter = task.waiter
+    if waiter is None or (on := waiter.on) is None or not waiter.is_pending:
+        return None
+    if isinstance(waiter, FileWaiter) and is_ready(on if type(on) is int else on.fileno(), READ):
+        return None
+    is_brief = (getattr(waiter, "deadline", None) or math.inf) < time.monotonic() + 60
+    return None if is_brief else waiter
+
+
+def _settle(earlier):
+    """If two looks find every thread in the same wait, there was a moment when none could run."""
+    before = None
+    while True:
+        waits = set(map(_lasting_wait, _tasks() - earlier))
+        if None not in waits and waits == before:
+            return
+        before = waits
+        time.sleep(0)
+
+
+def history(seed, schedulers, time_slice):
     dice = random.Random(seed)
-    calls = SUBJECTS[seed % len(SUBJECTS)](dice)
-    threads, events = {}, []
+    subject = SUBJECTS[seed % len(SUBJECTS)]
+    calls = subject(dice)
+    threads, events, earlier = {}, [], _tasks()
     for step in range(STEPS):
         if threads and dice.random() < 0.15:
             victim = dice.choice(list(threads.values()))
             victim.interrupt()
             victim.join()
         else:
-            threads[step] = vthreads.spawn(_outcome, dice.choice(calls), dice.randrange(8))
-        _settle(threads.values())
+            call = dice.choice(calls)
+            # Readers on different carriers would race for what is written.
+            reads = subject in (_sockets, _pipes) and call not in calls[:3]
+            builder = vthreads.Thread.of_virtual().daemon()
+            start = builder.scheduler(schedulers[0] if reads else dice.choice(schedulers)).start
+            threads[step] = start(
+                _outcome, call, dice.randrange(8), dice.uniform(0, 2 * time_slice)
+            )
+        _settle(earlier)
         for number in [number for number, each in threads.items() if not each.is_alive()]:
             events.append((seed, step, number, threads.pop(number).result()))
     return events
 
 
-if __name__ == "__main__":
-    vthreads.configure(parallelism=1, time_slice=0)
+def main(carriers, time_slice, *seeds):
     vthreads.patch_all()
+    sys.setswitchinterval(1e-4)
     threading.excepthook = lambda arguments: None  # Failures come out of `result`.
     lock._GRACE = 1e-4  # No holder here is about to release.
     lock._PATIENCE = 3600
-    start = vthreads.Thread.of_virtual().daemon().start
-    events = [start(history, seed).result() for seed in range(*map(int, sys.argv[1:]))]
-    print(json.dumps([fast_paths.is_on(), events]))
+    schedulers = [vthreads.Scheduler(1, time_slice=time_slice) for _ in range(carriers)]
+    start = vthreads.Thread.of_virtual().daemon().scheduler(schedulers[0]).start
+    events = [start(history, seed, schedulers, time_slice).result() for seed in range(*seeds)]
+    preemptions = vthreads.stats().preemptions
+    print(json.dumps([fast_paths.is_on(), preemptions > 0, events]), flush=True)
+    os._exit(0)  # Some threads will wait for ever.
+
+
+if __name__ == "__main__":
+    main(*map(json.loads, sys.argv[1:]))

@@ -24,18 +24,20 @@ from vthreads._speedups import fast_paths
 with_the_extension = pytest.mark.skipif(not fast_paths.is_on(), reason="the fast paths are off")
 
 
-def histories(native, *seeds):
-    command = [sys.executable, "-m", "tests.properties.histories", *map(str, seeds)]
-    variables = environment(VTHREADS_NATIVE=native)
-    is_on, events = json.loads(subprocess.check_output(command, cwd=ROOT, env=variables))
-    assert is_on == native
+def histories(native, carriers, time_slice, seeds):
+    arguments = map(str, (carriers, time_slice, *seeds))
+    command = [sys.executable, "-m", "tests.properties.histories", *arguments]
+    output = subprocess.check_output(command, cwd=ROOT, env=environment(VTHREADS_NATIVE=native))
+    is_on, was_preempted, events = json.loads(output)
+    assert (is_on, was_preempted) == (native, time_slice > 0)
     return events
 
 
 @with_the_extension
-@pytest.mark.parametrize("seeds", [(0, 10), pytest.param((10, 50), marks=pytest.mark.slow)])
-def test_random_calls_have_the_same_outcomes_in_both_modes(seeds):
-    assert histories(1, *seeds) == histories(0, *seeds)
+@pytest.mark.parametrize("seeds", [(0, 8), pytest.param((8, 48), marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("carriers", "time_slice"), [(1, 0), (3, 0), (1, 0.001)])
+def test_random_calls_have_the_same_outcomes_in_both_modes(carriers, time_slice, seeds):
+    assert histories(1, carriers, time_slice, seeds) == histories(0, carriers, time_slice, seeds)
 
 
 def test_configure_turns_them_off():
