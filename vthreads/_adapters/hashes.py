@@ -5,6 +5,7 @@ from types import ModuleType
 
 from vthreads._core import Shield, blocking
 from vthreads._cpython.buffers import view_of
+from vthreads._cpython.fast_wrappers import direct_call
 from vthreads._io.calls import Call, Policy
 
 LARGE = 1 << 21  # Hashing so many bytes takes a few milliseconds.
@@ -31,7 +32,7 @@ def input_at(position: int) -> Policy:
             with Shield():  # `gzip` adds to its checksum after it has written the data.
                 return blocking(original, *args, **kwargs)
 
-        return call
+        return direct_call("if_small", original, call, position, LARGE, ())
 
     return policy
 

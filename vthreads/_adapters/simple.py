@@ -6,6 +6,7 @@ from types import FrameType
 
 from vthreads._core import Shield, blocking, blocking_unbounded, current_host
 from vthreads._cpython.buffers import view_of
+from vthreads._cpython.fast_wrappers import direct_call
 from vthreads._io.calls import Call, Policy
 
 _BEYOND_BUFFERS = 1 << 20  # No compressed file of the stdlib buffers this many bytes.
@@ -42,7 +43,7 @@ def works_from(least: int, position: int = 0, keyword: str = "data") -> Policy:
                 return original(*args, **kwargs)
             return blocking(original, *args, **kwargs)
 
-        return call
+        return direct_call("if_small", original, call, position, least, ())
 
     return policy
 
@@ -70,7 +71,7 @@ def method_works_from(least: int) -> Policy:
             finally:
                 _compensated.remove(id(self))
 
-        return call
+        return direct_call("if_small", original, call, 1, least, _compensated)
 
     return policy
 

@@ -3,20 +3,16 @@
 An item changes hands in the one atomic step that ends the other side's wait. Timeouts, interrupts
 and `close` compete for that same step, so an item is delivered once or its sender is told.
 
-The lock guards the buffer, and makes looking for a partner and queueing one step. A direct
-hand-over is a third faster without it, so these do without:
-
-- Serving a queued partner while the buffer has no part to play.
-- Queueing when there seems to be no partner. The thread then looks again, and if the lock is held
-  or anything has changed, it withdraws and takes the lock. Of two that race, one sees the other.
-- `close`, so that a signal handler may call it. Whoever queues looks at `_closed` afterwards.
+The lock guards the buffer, and makes looking for a partner and queueing one step. `close` takes no
+lock, so that a signal handler may call it. Whoever queues therefore looks at `_closed` afterwards.
 """
 
 from collections import deque
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
 from typing import Any, Final, Generic, Self, TypeVar
 
 from vthreads._core import Waiter, atomic, atomic_step, current_host
+from vthreads._sync.condition import discard_waiter
 from vthreads._sync.lock import Lock
 from vthreads._sync.waits import deadline_after
 
@@ -26,7 +22,6 @@ T_co = TypeVar("T_co", covariant=True)
 # A wait ends with `CLOSED`, or with a parcel: a tuple that holds the item received.
 CLOSED: Final = object()
 _SENT = (None,)
-_SMALLEST_SWEEP = 64
 
 
 class ChannelClosed(Exception):  # noqa: N818 (the end of a stream is no error)
@@ -44,10 +39,6 @@ class ChannelClosed(Exception):  # noqa: N818 (the end of a stream is no error)
         return type(self), self.args
 
 
-def _no_item(timeout: float | None) -> TimeoutError:
-    return TimeoutError(f"the channel gave no item in {timeout} s")
-
-
 class _Sender(Waiter):
     __slots__ = ("item",)
 
@@ -55,7 +46,7 @@ class _Sender(Waiter):
 
 
 class Branch:
-    """Stands in a channel's queue for one case of a `select`. All of them share one waiter."""
+    """One case of a `select`, in a channel's queue. All the cases share one waiter."""
 
     __slots__ = ("_index", "_waiter", "item", "ticket")
 
@@ -63,7 +54,7 @@ class Branch:
         self._waiter = waiter
         self._index = index
         self.item: Any = item
-        self.ticket = waiter.ticket
+        self.ticket = waiter.ticket  # `discard_waiter` sweeps out a branch when this is empty.
 
     def wake(self, parcel: object) -> bool:
         return self._waiter.wake((self._index, parcel))
@@ -99,7 +90,6 @@ class Channel(Generic[T]):
         "_lock",
         "_receivers",
         "_senders",
-        "_sweep_at",
     )
 
     def __init__(self, capacity: int | None = 0) -> None:
@@ -113,118 +103,55 @@ class Channel(Generic[T]):
         self._closed = False
         self._lock = Lock()
         self._buffer: deque[T] = deque()
-        # Waits that have ended stay in these until they are reached or swept out.
         self._receivers: deque[Waiter | Branch] = deque()
         self._senders: deque[_Sender | Branch] = deque()
-        self._sweep_at = _SMALLEST_SWEEP
 
     @atomic
     def send(self, item: T, timeout: float | None = None) -> None:
         """Wait until `item` is received or buffered. If this raises, it was neither."""
         deadline = None if timeout is None else deadline_after(timeout)
-        receivers = self._receivers
-        if receivers:
-            if not self._buffer and not self._closed:
-                try:
-                    if receivers.popleft().wake((item,)):
-                        return
-                except IndexError:
-                    pass
-        elif self._capacity == 0 and (not (senders := self._senders) or self._is_tidy(senders)):
-            sender = _Sender(current_host(), self)
-            sender.item = item
-            senders.append(sender)
-            if not (
-                self._lock.locked()
-                or self._receivers
-                or self._closed
-                or self._senders is not senders
-            ) or (not sender.claim()):
-                try:
-                    parcel = sender.wait(deadline)
-                finally:
-                    sender.item = None
-                if parcel is not _SENT:
-                    raise self._not_sent(parcel, timeout)
-                return
-            sender.item = None
-        self._send_locked(item, deadline, timeout)
-
-    def _send_locked(self, item: T, deadline: float | None, timeout: float | None) -> None:
         with self._lock:
             parcel = self._offer(item)
             if parcel is None:
                 sender = _Sender(current_host(), self)
                 sender.item = item
-                if not self._is_tidy(self._senders):
-                    self._sweep()
                 self._senders.append(sender)
         if parcel is None:
             try:
-                if self._closed:
-                    sender.wake(CLOSED)
-                parcel = sender.wait(deadline)
+                parcel = self._wait(self._senders, sender, deadline)
             finally:
                 sender.item = None
         if parcel is not _SENT:
-            raise self._not_sent(parcel, timeout)
-
-    def _not_sent(self, parcel: object, timeout: float | None) -> Exception:
-        if parcel is CLOSED:
-            return self._refusal(True)
-        return TimeoutError(f"the channel did not take the item in {timeout} s")
+            raise self._refusal(True) if parcel is CLOSED else self._timeout(True, timeout)
 
     @atomic
     def receive(self, timeout: float | None = None) -> T:
         """Wait for the next item. Raise `ChannelClosed` if none will come."""
         deadline = None if timeout is None else deadline_after(timeout)
-        senders = self._senders
-        if senders:
-            if self._capacity == 0 and not self._closed:
-                try:
-                    sender = senders.popleft()
-                except IndexError:
-                    pass
-                else:
-                    item: T = sender.item  # Read it first: a woken sender drops it.
-                    if sender.wake(_SENT):
-                        return item
-        elif not self._buffer and (not (receivers := self._receivers) or self._is_tidy(receivers)):
-            waiter = Waiter(current_host(), self)
-            receivers.append(waiter)
-            if not (
-                self._lock.locked()
-                or self._buffer
-                or self._senders
-                or self._closed
-                or self._receivers is not receivers
-            ) or (not waiter.claim()):
-                parcel = waiter.wait(deadline)
-                if parcel is None:
-                    raise _no_item(timeout)
-                if parcel is not CLOSED:
-                    return parcel[0]  # type: ignore[index, no-any-return]
-        return self._receive_locked(deadline, timeout)
-
-    def _receive_locked(self, deadline: float | None, timeout: float | None) -> T:
         while True:
             with self._lock:
                 parcel = self._poll()
                 if parcel is CLOSED:
                     raise self._refusal(False)
-                if parcel is not None:
-                    return parcel[0]  # type: ignore[index, no-any-return]
-                waiter = Waiter(current_host(), self)
-                if not self._is_tidy(self._receivers):
-                    self._sweep()
-                self._receivers.append(waiter)
+                if parcel is None:
+                    waiter = Waiter(current_host(), self)
+                    self._receivers.append(waiter)
+            parcel = parcel or self._wait(self._receivers, waiter, deadline)
+            if parcel is None:
+                raise self._timeout(False, timeout)
+            if parcel is not CLOSED:  # Otherwise look again, since a send may have come first.
+                return parcel[0]  # type: ignore[index, no-any-return]
+
+    def _wait(self, queue: object, waiter: Waiter, deadline: float | None) -> object:
+        parcel = None
+        try:
             if self._closed:
                 waiter.wake(CLOSED)
             parcel = waiter.wait(deadline)
+            return parcel
+        finally:
             if parcel is None:
-                raise _no_item(timeout)
-            if parcel is not CLOSED:  # Otherwise look again, since a send may have come first.
-                return parcel[0]  # type: ignore[index, no-any-return]
+                discard_waiter(queue, waiter)
 
     @atomic
     def close(self) -> None:
@@ -274,8 +201,9 @@ class Channel(Generic[T]):
         error.channel, error.index = self, index
         return error
 
-    def _is_tidy(self, queue: Sized) -> bool:
-        return len(queue) < self._sweep_at
+    def _timeout(self, sending: bool, timeout: float | None) -> TimeoutError:
+        failure = "did not take the item" if sending else "gave no item"
+        return TimeoutError(f"the channel {failure} in {timeout} s")
 
     # These need the lock. The first two return a parcel, `CLOSED`, or None if one must wait.
 
@@ -308,9 +236,3 @@ class Channel(Generic[T]):
         if buffer:
             return (buffer.popleft(),)
         return CLOSED if self._closed else None
-
-    def _sweep(self) -> None:
-        # The queues are replaced, so a `close` in progress finds each waiter in the one it reads.
-        self._senders = deque(sender for sender in self._senders.copy() if sender.ticket)
-        self._receivers = deque(waiter for waiter in self._receivers.copy() if waiter.ticket)
-        self._sweep_at = 2 * max(len(self._senders), len(self._receivers)) + _SMALLEST_SWEEP

@@ -3,11 +3,13 @@
 Every case queues a branch of one waiter, so the first partner to wake that excludes all others.
 """
 
+from collections import deque
 from random import Random
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from vthreads._concurrent.channel import CLOSED, Branch, Case
 from vthreads._core import Waiter, atomic, atomic_step, current_host
+from vthreads._sync.condition import discard_waiter
 from vthreads._sync.lock import Lock
 from vthreads._sync.waits import deadline_after
 
@@ -55,7 +57,7 @@ def select(*cases: Case[T], timeout: float | None = None) -> tuple[int, T]:
 def _select_once(
     cases: tuple[Case[object], ...], order: list[int], deadline: float | None
 ) -> object:
-    branches: list[Branch] = []
+    branches: list[tuple[deque[Any], Branch]] = []
     held: list[Lock] = []
     waiter = Waiter(current_host(), _Selection(cases))
     try:
@@ -75,11 +77,10 @@ def _select_once(
             for index in order:
                 case = cases[index]
                 channel = case._channel
-                if not channel._is_tidy(channel._senders if case._sends else channel._receivers):
-                    channel._sweep()
+                queue: deque[Any] = channel._senders if case._sends else channel._receivers
                 branch = Branch(waiter, index, case._item)
-                branches.append(branch)
-                (channel._senders if case._sends else channel._receivers).append(branch)
+                branches.append((queue, branch))
+                queue.append(branch)
                 if channel._closed:
                     branch.wake(CLOSED)
         finally:
@@ -87,7 +88,7 @@ def _select_once(
                 lock.release()
         return waiter.wait(deadline)
     finally:
-        waiter.ticket.clear()
-        waiter.on = None
-        for branch in branches:
+        waiter.claim()
+        for queue, branch in branches:
             branch.item = None
+            discard_waiter(queue, branch)

@@ -7,6 +7,7 @@ pay for. And since the result comes back through an atomic step, a signal handle
 an operation and the statement that stores its result.
 """
 
+import functools
 import inspect
 from collections.abc import Callable
 from types import FunctionType
@@ -18,6 +19,8 @@ F = TypeVar("F", bound=Callable[..., object])
 
 DECLINED = object()  # The C leaves the whole call to the Python.
 UNFINISHED = object()  # The C has made the first part of the call.
+
+make_direct_call: Callable[..., Callable[..., object]] | None = None  # The extension provides it.
 
 # The strings become the objects that they name. The function must keep its number of free
 # variables, and the line after `return` uses them at no cost.
@@ -47,6 +50,17 @@ def copy_of(function: F) -> F:
         source.__code__, source.__globals__, None, source.__defaults__, source.__closure__
     )
     return cast(F, copy)
+
+
+def direct_call(kind: str, original: Callable[..., object], python: F, *settings: object) -> F:
+    """`python`, a wrapper of `original`; but C calls `original` itself if that will not wait.
+
+    `kind` names the test in `_speedups/native/direct.c`, which is given the `settings`.
+    """
+    if make_direct_call is None:
+        return python
+    in_c = make_direct_call(kind, original, python, settings)
+    return cast(F, functools.update_wrapper(in_c, original))
 
 
 def add_fast_path(

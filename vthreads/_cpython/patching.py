@@ -33,6 +33,8 @@ _FORWARDERS = {
     _ONE_ARGUMENT: ("PyObject_GetItem", "__getitem__"),
     _ANY_ARGUMENTS: ("PyObject_Call", "__call__"),
 }
+_VECTOR = 0x82  # This way of calling passes an array, and so builds no tuple or dict.
+vector_forwarder = 0  # The extension sets this to the address of a forwarder for it.
 _new_builtin = capi.function("PyCMethod_New", ctypes.py_object, *[ctypes.c_void_p] * 4)
 _definition_of = capi.function("PyModule_GetDef", ctypes.c_void_p, ctypes.py_object)
 _allocate = capi.function("PyMem_RawMalloc", ctypes.c_void_p, ctypes.c_size_t)
@@ -160,8 +162,11 @@ def _redirect(function: BuiltinFunctionType, replacement: Callable[..., object])
     home = function.__self__
     flags = _flags(capi.words(id(function) + capi.HEADER, 1)[_DEFINITION]).value
     flags = flags if flags in _FORWARDERS else _ANY_ARGUMENTS
-    kind = type("module", (ModuleType,), {_FORWARDERS[flags][1]: staticmethod(replacement)})
-    target = kind(getattr(home, "__name__", "builtins"))
+    namespace = {"__slots__": ("replacement",), _FORWARDERS[flags][1]: staticmethod(replacement)}
+    target = type("module", (ModuleType,), namespace)(getattr(home, "__name__", "builtins"))
+    target.replacement = replacement
+    if flags == _ANY_ARGUMENTS and vector_forwarder:
+        flags = _VECTOR
     interpreter.share(target)
     supported = [group for group in _CAPABILITIES if function in group]
     for group in supported:  # A built-in's hash changes with its entry point.
@@ -187,7 +192,10 @@ def _point(function: BuiltinFunctionType, target: object, flags: int) -> Callabl
     definition = _allocate(4 * capi.WORD)
     copy = capi.words(definition, 4)  # PyMethodDef: name, entry point, flags, doc
     copy[:] = capi.words(fields[_DEFINITION], 4)
-    copy[1] = capi.address_of(ctypes.pythonapi[_FORWARDERS[flags][0]])
+    if flags == _VECTOR:
+        copy[1] = vector_forwarder
+    else:
+        copy[1] = capi.address_of(ctypes.pythonapi[_FORWARDERS[flags][0]])
     _flags(definition).value = flags
     capi.incref(target)
 
@@ -196,7 +204,8 @@ def _point(function: BuiltinFunctionType, target: object, flags: int) -> Callabl
             fields[_DEFINITION], fields[_SELF], fields[_VECTORCALL] = values
 
     before = fields[_DEFINITION], fields[_SELF], fields[_VECTORCALL]
-    write(definition, id(target), 0 if flags == _ANY_ARGUMENTS else before[2])
+    model = _new_builtin(definition, None, None, None)  # CPython chooses its way of being called.
+    write(definition, id(target), capi.words(id(model) + capi.HEADER, 5)[_VECTORCALL])
 
     def undo(keep_alive: object = function) -> None:
         write(*before)

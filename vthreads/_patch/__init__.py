@@ -21,7 +21,7 @@ from vthreads._patch import (
     waiting,
 )
 from vthreads._patch import threads as threads_area
-from vthreads._sync import queues
+from vthreads._speedups import fast_paths
 from vthreads._threads import process
 
 _mutex = unpatched.Mutex()
@@ -84,9 +84,9 @@ def _install(choices: dict[str, Any]) -> None:
     _config.setting("max_shadows")
     rivals.refuse_if_patched()
     process.install()
+    fast_paths.install()
     primitives.install()
     locks.install()
-    queues.install()
     simple_queue.install()
     threads_area.install(choices["threads"], choices["platform_threads"])
     introspection.install()

@@ -7,7 +7,6 @@ import sys
 from vthreads._cpython.patching import rebind, replace, wrap
 from vthreads._io.files import buffered, os_calls, raw_files
 from vthreads._io.net import sendfile
-from vthreads._speedups import fast_paths
 
 _READING = ("read", "read1", "readinto", "readinto1", "peek")
 _LINES = ("readline", "__next__")
@@ -24,12 +23,12 @@ def install(all_files: bool) -> None:
     for kind, names in _GUARDED.items():
         rebind(kind, buffered.GUARD, None)
         for name in names:
-            wrap(kind, name, fast_paths.guarded)
+            wrap(kind, name, buffered.guarded)
     if sys.version_info < (3, 12, 4):  # a write drops what others wrote while it waited
         rebind(io.TextIOWrapper, buffered.GUARD, None)
-        wrap(io.TextIOWrapper, "write", fast_paths.guarded)
+        wrap(io.TextIOWrapper, "write", buffered.guarded)
     for name in _LINES:
-        wrap(io.BufferedReader, name, fast_paths.guarded_lines)
+        wrap(io.BufferedReader, name, buffered.guarded_lines)
     buffered.allow_unguarded_lines()
     replace(os, "close", os_calls.close)
     replace(os, "dup2", os_calls.dup2)

@@ -7,12 +7,11 @@ from collections.abc import Callable
 from vthreads._cpython.patching import rebind, replace
 from vthreads._os import unpatched
 from vthreads._speedups import fast_paths
-from vthreads._sync import adopted, condition, event
+from vthreads._sync import adopted, condition
 from vthreads._sync.lock import Lock, RLock
 
 
 def install() -> None:
-    fast_paths.install()
     for name in ("acquire", "acquire_lock", "__enter__"):
         replace(unpatched.LockType, name, adopted.acquire)
     for name in ("release", "release_lock", "__exit__"):
@@ -39,5 +38,7 @@ def install() -> None:
     rebind(threading, "_CRLock", RLock)
     replace(threading.Condition, "wait", condition.wait)
     replace(threading.Condition, "notify", condition.notify)
-    replace(threading.Event, "set", event.set)
-    replace(threading.Event, "clear", event.clear)
+    enter, leave = threading.Condition.__enter__, threading.Condition.__exit__
+    if fast_paths.ENTERS_IN_C:
+        replace(threading.Condition, "__enter__", fast_paths.instead_of(enter, "condition_enter"))
+    replace(threading.Condition, "__exit__", fast_paths.instead_of(leave, "condition_exit"))

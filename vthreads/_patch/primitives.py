@@ -9,13 +9,14 @@ import concurrent.futures._base as futures
 import queue
 import threading
 from types import FunctionType
+from typing import Any
 
 from vthreads._core import atomic, atomic_step
-from vthreads._cpython.patching import wrap
+from vthreads._cpython.patching import replace, wrap
+from vthreads._speedups import fast_paths
 
 _SECTIONS = {
-    threading.Condition: "notify_all",
-    threading.Event: "wait",
+    threading.Event: "set clear wait",
     threading.Semaphore: "acquire __enter__ release __exit__",
     threading.BoundedSemaphore: "release",
     threading.Barrier: "reset abort",
@@ -23,6 +24,7 @@ _SECTIONS = {
 }
 _STEPS = (
     *_SECTIONS,
+    threading.Condition,
     queue.LifoQueue,
     queue.PriorityQueue,
     futures.Future,
@@ -30,6 +32,20 @@ _STEPS = (
     futures._Waiter,
     *futures._Waiter.__subclasses__(),
 )
+# A subclass's `put` and `get` are no sections, so that its hooks can be traced and preempted.
+_STANDARD_QUEUES = (queue.Queue, queue.LifoQueue, queue.PriorityQueue)
+_put, _get = queue.Queue.put, queue.Queue.get
+_put_atomically, _get_atomically = atomic(_put), atomic(_get)
+
+
+@atomic_step
+def put(self: Any, item: object, block: bool = True, timeout: float | None = None) -> None:
+    (_put_atomically if type(self) in _STANDARD_QUEUES else _put)(self, item, block, timeout)
+
+
+@atomic_step
+def get(self: Any, block: bool = True, timeout: float | None = None) -> object:
+    return (_get_atomically if type(self) in _STANDARD_QUEUES else _get)(self, block, timeout)
 
 
 def install() -> None:
@@ -40,3 +56,9 @@ def install() -> None:
     for kind, names in _SECTIONS.items():
         for name in names.split():
             wrap(kind, name, atomic)
+    for method in (threading.Semaphore.acquire, threading.Semaphore.__enter__):
+        fast_paths.wrapped(method, "semaphore_acquire")
+    for release in (threading.Semaphore.release, threading.BoundedSemaphore.release):
+        fast_paths.wrapped(release, "semaphore_release")
+    replace(queue.Queue, "put", fast_paths.wrapped(put, "queue_put"))
+    replace(queue.Queue, "get", fast_paths.wrapped(get, "queue_get"))

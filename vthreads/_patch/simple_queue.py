@@ -6,6 +6,7 @@ from types import ModuleType
 from vthreads._adapters.late_imports import when_imported
 from vthreads._core import ParkingLot, atomic, current_host
 from vthreads._cpython import signals
+from vthreads._cpython.fast_wrappers import direct_call
 from vthreads._cpython.patching import replace
 from vthreads._sync.lock import deadline_of
 from vthreads._sync.side_table import SideTable
@@ -46,9 +47,9 @@ def _patch(module: ModuleType) -> None:
             return get_in_c(self, block, timeout)
         return wait_and_get(self, None if timeout is None else deadline_of(True, timeout))
 
-    replace(kind, "put", put)
-    replace(kind, "put_nowait", put_nowait)
-    replace(kind, "get", get)
+    replace(kind, "put_nowait", direct_call("simple_put", kind.put_nowait, put_nowait, _consumers))
+    replace(kind, "put", direct_call("simple_put", put_in_c, put, _consumers))
+    replace(kind, "get", direct_call("simple_get", kind.get_nowait, get))
 
 
 def install() -> None:

@@ -15,6 +15,7 @@ from vthreads._cpython.patching import original, rebind, replace, wrap
 from vthreads._errors import Interrupted
 from vthreads._gates import kernel_state
 from vthreads._os import unpatched
+from vthreads._speedups import fast_paths
 from vthreads._threads import confinement, launch, light_init, process
 from vthreads._threads.inheritance import first_context
 
@@ -128,7 +129,7 @@ def install(virtual: bool, platform_threads: tuple[str, ...]) -> None:
             launch.start_in_order(self)
 
     replace(_thread, "stack_size", stack_size)
-    replace(_thread, "get_ident", _current_ident)
+    replace(_thread, "get_ident", fast_paths.instead_of(_current_ident, "ident"))
     replace(_thread, "_count", _count)
     wrap(_thread, "_excepthook", _excepthook)
     wrap(threading, "current_thread", _current_thread)

@@ -16,12 +16,13 @@ from typing import TypeVar, cast
 from vthreads import _native
 from vthreads._concurrent import channel
 from vthreads._core import lifecycle
+from vthreads._cpython import fast_wrappers, patching
 from vthreads._cpython.fast_wrappers import add_fast_path, copy_of
 from vthreads._cpython.threads import INHERITS_CONTEXT
-from vthreads._io.files import buffered
+from vthreads._io.files import buffered, pace
 from vthreads._io.net import socket_modes, transfer
 from vthreads._speedups import scheduler
-from vthreads._sync import condition, queues, waits
+from vthreads._sync import condition, waits
 from vthreads._sync.lock import BaseLock, Lock, ReentrantLock, RLock
 from vthreads._threads import inheritance, launch, spawning
 from vthreads._threads.thread import Thread
@@ -30,17 +31,23 @@ F = TypeVar("F", bound=Callable[..., object])
 
 _OBJECTS: dict[str, object] = {
     "BaseLock": BaseLock,
+    "BoundedSemaphore": threading.BoundedSemaphore,
     "Channel": channel.Channel,
     "Condition": threading.Condition,
+    "Empty": queue.Empty,
+    "Full": queue.Full,
     "Guard": buffered.Guard,
     "Lock": Lock,
+    "Pace": pace.Pace,
     "Queue": queue.Queue,
     "RLock": RLock,
     "ReentrantLock": ReentrantLock,
+    "Semaphore": threading.Semaphore,
     "Sender": channel._Sender,
     "Thread": Thread,
     "ENOUGH_LINES": buffered._ENOUGH_LINES,
     "SENT": channel._SENT,
+    "SLOW": pace.SLOW,
     "STARTED_EVENT": launch.STARTED,
     "always_inherited": inheritance.always_inherited,
     "append": deque.append,
@@ -56,7 +63,6 @@ _OBJECTS: dict[str, object] = {
     "take_early_interrupt": launch.take_early_interrupt,
     "threading": threading,
     "timeout_in_c": socket_modes.timeout_in_c,
-    "withdraw": condition.withdraw,
 }
 _WRAPPED: dict[Callable[..., object], str] = {
     BaseLock.acquire: "acquire",
@@ -65,9 +71,9 @@ _WRAPPED: dict[Callable[..., object], str] = {
     ReentrantLock.release: "release",
     channel.Channel.receive: "channel_receive",
     channel.Channel.send: "channel_send",
+    condition.notify: "condition_notify",
+    condition.wait: "condition_wait",
     launch.start_virtual: "start_virtual",
-    queues.get: "queue_get",
-    queues.put: "queue_put",
     spawning.spawn: "spawn",
     transfer.send: "send",
     transfer.sendall: "sendall",
@@ -75,6 +81,8 @@ _WRAPPED: dict[Callable[..., object], str] = {
     waits.yield_now: "yield_now",
 }
 
+# On 3.14 a signal handler can run between a C `__enter__` and its block.
+ENTERS_IN_C = sys.version_info[:2] != (3, 14)
 _is_decided = False
 _compiled: ModuleType | None = None
 
@@ -95,15 +103,23 @@ def install() -> None:
         return
     scheduler.start(compiled, _OBJECTS)
     _compiled = compiled
+    fast_wrappers.make_direct_call = compiled.direct
+    patching.vector_forwarder = compiled.forwarder()
     for kind in (Lock, RLock):
         kind.__exit__ = instead_of(copy_of(kind.release), "release")
-        # On 3.14 a signal handler can run between a C `__enter__` and its block.
-        if sys.version_info[:2] != (3, 14):
+        if ENTERS_IN_C:
             kind.__enter__ = instead_of(copy_of(kind.acquire), "enter")
     for function, name in _WRAPPED.items():
-        add_fast_path(function, compiled.path(name))
+        wrapped(function, name)
     add_fast_path(transfer.recv, compiled.path("recv"), transfer.recv_later)
     add_fast_path(transfer.recv_into, compiled.path("recv_into"), transfer.recv_into_later)
+
+
+def wrapped(function: F, name: str) -> F:
+    """`function` itself, which from now on tries the fast path `name` first."""
+    if _compiled is not None:
+        add_fast_path(function, _compiled.path(name))
+    return function
 
 
 def instead_of(function: F, name: str) -> F:
@@ -111,21 +127,6 @@ def instead_of(function: F, name: str) -> F:
     if _compiled is None:
         return function
     return cast(F, functools.update_wrapper(_compiled.path(name, function), function))
-
-
-def _guard(method: F, in_python: Callable[..., object], counts_lines: bool) -> F:
-    if _compiled is None:
-        return cast(F, in_python)
-    fast = _compiled.guard(method, in_python, counts_lines)
-    return cast(F, functools.update_wrapper(fast, method))
-
-
-def guarded(method: F) -> F:
-    return _guard(method, buffered.guarded(method), False)
-
-
-def guarded_lines(method: F) -> F:
-    return _guard(method, buffered.guarded_lines(method), True)
 
 
 lifecycle.first_thread.add(lifecycle.Stage.THREADS, install)

@@ -11,7 +11,7 @@ import _thread
 import contextlib
 import weakref
 
-from vthreads._core import Task, atomic, current_host, current_task
+from vthreads._core import Task, atomic, atomic_step, current_host, current_task
 from vthreads._cpython import objects
 from vthreads._os import unpatched
 from vthreads._os.unpatched import get_ident, lock_acquire, lock_release
@@ -99,13 +99,14 @@ _locks: SideTable[_AdoptedLock] = SideTable()
 _rlocks: SideTable[_AdoptedRLock] = SideTable()
 
 
-@atomic
+@atomic_step
 def acquire(lock: _thread.LockType, /, blocking: bool = True, timeout: float = -1) -> bool:
     deadline = None if blocking is True and timeout == -1 else deadline_of(blocking, timeout)
-    if lock_acquire(lock, False):
-        return True
-    if deadline == 0:
-        return False
+    return lock_acquire(lock, False) or (deadline != 0 and _acquire_slowly(lock, deadline))
+
+
+@atomic
+def _acquire_slowly(lock: _thread.LockType, deadline: float | None) -> bool:
     return _locks.ensure(lock, lambda: _AdoptedLock(lock))._acquire_slowly(deadline)
 
 

@@ -29,29 +29,12 @@ class Fields(Protocol):
     def _acquire_restore(self, saved: object) -> None: ...
 
 
-def wake_first(waiters: deque[Waiter]) -> bool:
-    """With the lock held, which must be one of ours. Return False if nobody was waiting."""
-    while waiters:
-        if waiters.popleft().wake():
-            return True
-    return False
-
-
-def withdraw(condition: Fields, waiter: Waiter) -> None:
-    """Forget a wait that ended with no notification, without holding the condition's `Lock`."""
-    condition._lock._acquire_regardless()
-    try:
-        discard_waiter(condition._waiters, waiter)
-    finally:
-        condition._lock.release()
-
-
 @atomic
 def notify(self: Fields, n: int = 1) -> None:
     if type(self._lock) not in (Lock, RLock) or not self._is_owned():
         return _notify_any(self, n)  # type: ignore[arg-type]
-    while self._waiters and n > 0 and wake_first(self._waiters):
-        n -= 1
+    while self._waiters and n > 0:
+        n -= self._waiters.popleft().wake()
 
 
 @atomic

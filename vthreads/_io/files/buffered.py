@@ -22,6 +22,7 @@ from typing import Any, TypeVar
 from vthreads._config import FREE_THREADED
 from vthreads._core import Pinned, TaskState, atomic, current_host, lifecycle, runtime
 from vthreads._cpython import retype
+from vthreads._cpython.fast_wrappers import direct_call
 from vthreads._os.unpatched import gc, os
 from vthreads._sync.lock import ReentrantLock
 
@@ -91,7 +92,7 @@ def guarded(method: Callable[..., T], counts_lines: bool = False) -> Callable[..
                 guard.release()
             raise
 
-    return call
+    return direct_call("guarded", method, call, counts_lines)
 
 
 def guarded_lines(method: Callable[..., T]) -> Callable[..., T]:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from vthreads._core import blocking, current_host
+from vthreads._cpython.fast_wrappers import direct_call
 from vthreads._os.unpatched import monotonic, time
 
 T = TypeVar("T")
@@ -64,7 +65,7 @@ class Pace:
                 if monotonic() - began > SLOW:
                     self.ended_late(began)
 
-        return call
+        return direct_call("if_quick", fn, call, self)
 
     def ended_late(self, began: float) -> None:
         """Note a slow call in place. A platform thread's is ignored, since a FIFO may cause it."""

@@ -1,13 +1,12 @@
-/* `Channel.send` and `receive` without a timeout. These always go by the channel's lock.
+/* `Channel.send` and `receive`.
 
    If the channel closes during a wait they decline, and the Python finds that it is closed. */
 #include "fast.h"
 
-/* Queue a new waiter of `class`, unless the Python has to sweep the queue or cancel the wait. */
+/* Queue a new waiter of `class`, unless the wait needs the Python. */
 static PyObject *enqueue(const Caller *caller, PyObject *channel, PyObject *queue, PyObject *class,
                          PyObject *item, PyObject **waiter) {
-    if (!is_calm(caller->task) ||
-        Py_SIZE(queue) >= PyLong_AsSsize_t(PEEK(channel, Channel__sweep_at)))
+    if (!can_park(caller))
         return DECLINED;
     if (!(*waiter = new_waiter(caller, class, channel)))
         return NULL;
@@ -51,7 +50,7 @@ static PyObject *poll(const Caller *caller, PyObject *channel, PyObject **waiter
 /* Offer `item`, or poll if it is NULL. If that sets `waiter`, the result is that of the wait. */
 static PyObject *exchange(const Caller *caller, PyObject *channel, PyObject *item,
                           PyObject *timeout, PyObject **waiter) {
-    bool is_plain = IS(channel, Channel) && timeout == Py_None && PEEK(channel, Channel__sweep_at);
+    bool is_plain = IS(channel, Channel) && PEEK(channel, Channel__senders) && is_timeout(timeout);
     int taken = is_plain ? take(PEEK(channel, Channel__lock), caller->task) : 0;
     if (taken <= 0)
         return taken ? NULL : DECLINED;
@@ -64,7 +63,18 @@ static PyObject *exchange(const Caller *caller, PyObject *channel, PyObject *ite
     FENCE(); /* `close` takes no lock, so whoever has queued looks for it afterwards. */
     if (PEEK(channel, Channel__closed) == Py_True && wake(queued, Py_False) < 0)
         return NULL;
-    return wait_for(caller, queued, Py_None);
+    Owned deadline = deadline_after(timeout);
+    Owned value = deadline ? wait_for(caller, queued, deadline) : NULL;
+    if (value && value != Py_None)
+        return Py_NewRef(value);
+    PyObject *queue = item ? PEEK(channel, Channel__senders) : PEEK(channel, Channel__receivers);
+    if (clean_up(the.discard_waiter, queue, queued) < 0 || !value)
+        return NULL;
+    Owned error = PyObject_CallMethodObjArgs(channel, name._timeout, item ? Py_True : Py_False,
+                                             timeout, NULL);
+    if (error)
+        PyErr_SetObject(PyExc_TimeoutError, error);
+    return NULL;
 }
 
 PyObject *fast_channel_send(const Caller *caller, PyObject *const *args) {

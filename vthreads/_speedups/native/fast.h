@@ -3,9 +3,9 @@
    A fast path does the common case of one Python function, on the same objects. For anything else
    it returns `DECLINED`, with those objects in a state from which the Python function can begin.
 
-   It runs with no hook set or running, with room to call Python, and inside an atomic section. One
-   that may wait runs only on a `Carrier`, where no signal handler does. So the only exceptions that
-   it meets are a lack of memory and one that is thrown into its greenlet. */
+   It runs with no hook set or running, with room to call Python, and inside an atomic section. It
+   waits only on a `Carrier`, where no signal handler runs. So the only exceptions that it meets are
+   a lack of memory and one that is thrown into its greenlet. */
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -27,7 +27,7 @@
     X(Waiter, deadline) X(Waiter, host) X(Waiter, on) X(Waiter, ticket) X(Waiter, value) \
     X(BaseLock, _state) X(BaseLock, _waiters) X(ReentrantLock, _depth) X(Guard, lines) \
     X(Channel, _buffer) X(Channel, _capacity) X(Channel, _closed) X(Channel, _lock) \
-    X(Channel, _receivers) X(Channel, _senders) X(Channel, _sweep_at) X(Sender, item)
+    X(Channel, _receivers) X(Channel, _senders) X(Sender, item) X(Pace, owed)
 
 /* The objects that Python hands to `connect`. */
 #define OBJECTS(X) \
@@ -37,8 +37,9 @@
     X(hosts) X(collecting) X(calls_on_mount) X(make_calls_on_mount) X(wait) X(discard_waiter) \
     X(blank_task) X(ident_batches) X(ident_count) X(ident_in_new_batch) X(LAZY_IMPORTS) \
     X(threading) X(run_thread) X(run_with) X(take_early_interrupt) \
-    X(queue_put) X(queue_get) X(queue_size) X(withdraw) X(fileno) X(timeout_in_c) X(send_rest) \
+    X(queue_put) X(queue_get) X(queue_size) X(fileno) X(timeout_in_c) X(send_rest) \
     X(always_inherited) X(MARK) X(BRIEF) X(DONE) X(nothing) X(Dummy) X(sweep_dead_locals) \
+    X(Empty) X(Full) X(Semaphore) X(BoundedSemaphore) X(SLOW) \
     X(USUAL_ENVIRONMENT) X(USUAL_MODE)
 
 /* The names of other attributes. */
@@ -48,14 +49,24 @@
     X(_vthreads_interrupted) X(_vthreads_task) X(_waiters) X(_wake_next) X(add) X(block) \
     X(is_shutdown) X(item) X(maxsize) X(not_empty) X(not_full) X(open) X(queue) \
     X(quota) X(release) X(gr_context) X(gr_frame) X(wake_joiners) X(mount) X(unmount) \
-    X(start) X(unfinished_tasks) X(wake)
+    X(start) X(unfinished_tasks) X(wake) \
+    X(_cond) X(_value) X(_initial_value) X(ended_late) X(timeout) X(_timeout)
 
-/* Each fast path, with its number of arguments. */
+/* Each fast path, with its number of arguments and the hosts on which it runs. */
 #define PATHS(X) \
-    X(block, 3) X(yield_now, 0) X(sleep, 1) X(wait, 2) X(join, 3) X(chain, 1) \
-    X(acquire, 3) X(enter, 1) X(release, 4) X(queue_put, 4) X(queue_get, 3) \
-    X(channel_send, 3) X(channel_receive, 2) X(spawn, 3) X(start_virtual, 3) \
-    X(recv, 3) X(recv_into, 4) X(send, 3) X(sendall, 3)
+    X(block, 3, CARRIER) X(yield_now, 0, CARRIER) X(sleep, 1, CARRIER) X(wait, 2, CARRIER) \
+    X(join, 3, CARRIER) X(chain, 1, CARRIER) X(spawn, 3, CARRIER) X(start_virtual, 3, CARRIER) \
+    X(acquire, 3, ANY_HOST) X(enter, 1, ANY_HOST) X(release, 4, ANY_HOST) \
+    X(condition_enter, 1, ANY_HOST) X(condition_exit, 4, ANY_HOST) \
+    X(condition_wait, 2, CARRIER) X(condition_notify, 2, WAKER) \
+    X(semaphore_acquire, 3, WAKER) X(semaphore_release, 2, WAKER) X(ident, 0, ANY_HOST) \
+    X(queue_put, 4, WAKER) X(queue_get, 3, WAKER) \
+    X(channel_send, 3, WAKER) X(channel_receive, 2, WAKER) \
+    X(recv, 3, CARRIER) X(recv_into, 4, CARRIER) X(send, 3, CARRIER) X(sendall, 3, CARRIER)
+
+/* Each kind of direct call. See `direct.c`. */
+#define DIRECT_CALLS(X) \
+    X(if_small) X(if_quick) X(simple_put) X(simple_get) X(guarded)
 
 #define X(class, name) PyMemberDef class##_##name;
 extern struct Fields { FIELDS(X) } field;
@@ -72,12 +83,32 @@ typedef struct {
     PyObject *carrier, *task;
 } Caller;
 
+/* Waking calls Python, in which a platform thread without the GIL may have to run a finalizer. So a
+   path that wakes with its state half changed runs only on a carrier there. */
+typedef enum { ANY_HOST, CARRIER } Hosts;
+#define WAKER (HAS_GIL ? ANY_HOST : CARRIER)
+
 typedef PyObject *Path(const Caller *caller, PyObject *const *args);
-#define X(path, count) Path fast_##path;
+#define X(path, count, hosts) Path fast_##path;
 PATHS(X)
 #undef X
 
+/* One call of a patched function or method. */
+typedef struct {
+    PyThreadState *state;
+    PyObject *original, *settings;
+    PyObject *const *args;
+    Py_ssize_t count;
+    PyObject *keywords;
+} Call;
+
+typedef PyObject *Direct(const Call *call);
+#define X(kind) Direct direct_##kind;
+DIRECT_CALLS(X)
+#undef X
+
 #define DECLINED Py_NewRef(the.declined)
+#define UNFINISHED Py_NewRef(the.unfinished)
 #define IS(object, class) ((PyObject *)Py_TYPE(object) == the.class)
 
 /* A variable of this type owns its reference, and drops it at the end of its block. */
@@ -145,8 +176,18 @@ static inline bool is_calm(PyObject *task) {
     return PEEK(task, Task_waiter) == Py_None && !is_cancellable(task);
 }
 
+static inline bool can_park(const Caller *caller) {
+    return IS(caller->carrier, Carrier) && is_calm(caller->task);
+}
+
+/* The value of a plain int. It is negative for anything else, and for one that is too large. */
+static inline Py_ssize_t size_from(PyObject *number) {
+    int overflow;
+    return PyLong_CheckExact(number) ? PyLong_AsLongAndOverflow(number, &overflow) : -1;
+}
+
 /* module.c */
-bool find_caller(Caller *caller, bool needs_carrier);
+bool find_caller(Caller *caller, Hosts hosts);
 void forget_caller(Caller *caller);
 int enter_section(PyThreadState *state);
 void leave_section(PyThreadState *state, int outer);
@@ -159,6 +200,8 @@ int unmount(const Caller *caller, PyObject *waiter, PyObject *deadline);
 int yield_to(const Caller *caller, PyObject *queue);
 
 /* waiter.c */
+bool is_timeout(PyObject *timeout);
+PyObject *deadline_after(PyObject *timeout);
 PyObject *new_waiter(const Caller *caller, PyObject *class, PyObject *on);
 PyObject *wait_for(const Caller *caller, PyObject *waiter, PyObject *deadline);
 int wake(PyObject *waiter, PyObject *value);
@@ -168,6 +211,23 @@ int wake_first(PyObject *waiters, PyObject *value);
 int take(PyObject *lock, PyObject *task);
 int unlock(PyObject *lock);
 int unlock_reentrant(PyObject *lock, PyObject *task);
+bool is_plain_lock(PyObject *lock);
+bool is_holder(PyObject *lock, PyObject *task);
+
+/* condition.c */
+
+/* A condition's lock. With the GIL, code whose only call into Python is its last step may elide the
+   lock: it checks that the lock is free, and does not take it. */
+typedef struct {
+    PyObject *lock;
+    bool may_elide;
+} Mutex;
+
+PyObject *condition_field(PyObject *condition, PyObject *key, PyObject *class);
+int take_mutex(const Caller *caller, Mutex *mutex);
+int release_mutex(const Mutex *mutex);
+int wait_notified(const Caller *caller, PyObject *condition, Mutex *mutex, PyObject *waiters,
+                  PyObject *deadline);
 
 /* floating_point.c */
 bool is_in_usual_mode(void);
@@ -179,5 +239,5 @@ PyObject *spin(PyObject *module, PyObject *seconds);
 /* uncounted.c */
 PyObject *hold_parked(PyObject *module, PyObject *args);
 
-/* guard.c */
-PyObject *call_guarded(PyObject *method, bool counts_lines, PyObject *const *args, size_t count);
+/* direct.c */
+PyObject *call_original(const Call *call);

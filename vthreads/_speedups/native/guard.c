@@ -22,18 +22,20 @@ static int release(const Caller *caller, PyObject *guard) {
     return released;
 }
 
-PyObject *call_guarded(PyObject *method, bool counts_lines, PyObject *const *args, size_t count) {
-    Owned guard = PyObject_GetAttr(args[0], name._vthreads_guard);
+/* The setting says whether the method reads a line. */
+PyObject *direct_guarded(const Call *call) {
+    if (call->keywords || !call->count)
+        return DECLINED;
+    bool counts_lines = PyTuple_GET_ITEM(call->settings, 0) == Py_True;
+    Owned guard = PyObject_GetAttr(call->args[0], name._vthreads_guard);
     Caller caller;
     if (!guard)
         return NULL;
-    if (!IS(guard, Guard) || !find_caller(&caller, false))
+    if (!IS(guard, Guard) || !find_caller(&caller, ANY_HOST))
         return DECLINED;
     int taken = take(guard, caller.task);
     int may_call = taken > 0 && counts_lines ? count_line(guard) : taken;
-    PyObject *result = may_call < 0 ? NULL
-                       : may_call   ? PyObject_Vectorcall(method, args, count, NULL)
-                                    : DECLINED;
+    PyObject *result = may_call < 0 ? NULL : may_call ? call_original(call) : DECLINED;
     if (taken > 0 && release(&caller, guard) < 0)
         Py_CLEAR(result);
     forget_caller(&caller);

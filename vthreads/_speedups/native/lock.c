@@ -31,33 +31,59 @@ int unlock(PyObject *lock) {
     return has_waiters(lock) ? clean_up(name._wake_next, lock, NULL) : 0;
 }
 
+bool is_holder(PyObject *lock, PyObject *task) {
+    Owned holder = item_of(PEEK(lock, BaseLock__state), the.zero);
+    return holder == task;
+}
+
 /* Release a reentrant lock that `task` holds once. Return 0, having done nothing, if it does not,
    or if others wait. */
 int unlock_reentrant(PyObject *lock, PyObject *task) {
-    Owned holder = item_of(PEEK(lock, BaseLock__state), the.zero);
-    if (holder != task || PEEK(lock, ReentrantLock__depth) != the.zero || has_waiters(lock))
+    if (!is_holder(lock, task) || PEEK(lock, ReentrantLock__depth) != the.zero || has_waiters(lock))
         return 0;
     return unlock(lock) < 0 ? -1 : 1;
 }
 
 /* An `RLock` made without `__init__` has no state, which the Python reports. */
-static bool is_plain(PyObject *lock) {
+bool is_plain_lock(PyObject *lock) {
     return (IS(lock, Lock) || IS(lock, RLock)) && PEEK(lock, BaseLock__state);
 }
 
+/* Add `step` to the depth of an `RLock`, if `task` holds it. Return 0 if it does not. */
+static int change_depth(PyObject *lock, PyObject *task, PyObject *step) {
+    if (!IS(lock, RLock) || !is_holder(lock, task))
+        return 0;
+    Owned depth = PyNumber_Add(PEEK(lock, ReentrantLock__depth), step);
+    if (depth)
+        SET(lock, ReentrantLock__depth, depth);
+    return depth ? 1 : -1;
+}
+
 PyObject *fast_enter(const Caller *caller, PyObject *const *args) {
-    int taken = is_plain(args[0]) ? take(args[0], caller->task) : 0;
+    if (!is_plain_lock(args[0]))
+        return DECLINED;
+    int taken = take(args[0], caller->task) ?: change_depth(args[0], caller->task, the.one);
     return taken < 0 ? NULL : taken ? Py_NewRef(Py_True) : DECLINED;
 }
 
 PyObject *fast_acquire(const Caller *caller, PyObject *const *args) {
-    return PyBool_Check(args[1]) && args[2] == the.minus_one ? fast_enter(caller, args) : DECLINED;
+    PyObject *blocking = args[1], *timeout = args[2];
+    bool is_valid = timeout == the.minus_one
+                        ? PyBool_Check(blocking)
+                        : blocking == Py_True && timeout != Py_None && is_timeout(timeout);
+    return is_valid ? fast_enter(caller, args) : DECLINED;
 }
 
 PyObject *fast_release(const Caller *caller, PyObject *const *args) {
     PyObject *lock = args[0];
-    if (!is_plain(lock) || has_waiters(lock))
+    if (!is_plain_lock(lock) || has_waiters(lock))
         return DECLINED;
-    int released = IS(lock, RLock) ? unlock_reentrant(lock, caller->task) : unlock(lock) ? -1 : 1;
+    int released;
+    if (IS(lock, Lock))
+        released = unlock(lock) < 0 ? -1 : 1;
+    else if (PEEK(lock, ReentrantLock__depth) == the.zero)
+        released = unlock_reentrant(lock, caller->task);
+    else
+        released = change_depth(lock, caller->task, the.minus_one);
     return released < 0 ? NULL : released ? Py_NewRef(Py_None) : DECLINED;
 }

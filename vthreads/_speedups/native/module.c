@@ -51,14 +51,19 @@ static PyObject *current_host(void) {
     return host;
 }
 
+static bool is_unhindered(PyThreadState *state) {
+    return !state->c_tracefunc && !state->c_profilefunc && state->tracing % INSIDE == 0 &&
+           has_room(state);
+}
+
 /* Return false if no fast path may run. Otherwise `forget_caller` must follow. */
-bool find_caller(Caller *caller, bool needs_carrier) {
+bool find_caller(Caller *caller, Hosts hosts) {
     PyThreadState *state = PyThreadState_Get();
-    if (state->c_tracefunc || state->c_profilefunc || state->tracing % INSIDE || !has_room(state))
+    if (!is_unhindered(state))
         return false;
     PyObject *host = current_host();
     if (host && (IS(host, Carrier) ||
-                 (!needs_carrier && PyObject_TypeCheck(host, (void *)the.PlatformHost)))) {
+                 (hosts == ANY_HOST && PyObject_TypeCheck(host, (void *)the.PlatformHost)))) {
         *caller = (Caller){state, host, Py_NewRef(PEEK(host, Host_task))};
         return true;
     }
@@ -118,8 +123,9 @@ typedef struct {
     PyObject *python; /* This is called if the path declines. If it is None, the caller is told. */
     Path *path;
     Py_ssize_t count;
-    PyObject *method; /* These two are for a guard. */
-    bool counts_lines;
+    Hosts hosts;
+    Direct *direct; /* These three are for a direct call. */
+    PyObject *original, *settings;
 } FastPath;
 
 static PyObject *finish(FastPath *self, PyObject *result, PyObject *const *args, size_t count,
@@ -134,9 +140,7 @@ static PyObject *call_path(PyObject *callable, PyObject *const *args, size_t cou
                            PyObject *keywords) {
     FastPath *self = (FastPath *)callable;
     Caller caller;
-    bool is_lock =
-        self->path == fast_enter || self->path == fast_release || self->path == fast_acquire;
-    if (keywords || PyVectorcall_NARGS(count) != self->count || !find_caller(&caller, !is_lock))
+    if (keywords || PyVectorcall_NARGS(count) != self->count || !find_caller(&caller, self->hosts))
         return finish(self, DECLINED, args, count, keywords);
     int outer = enter_section(caller.state);
     PyObject *result = self->path(&caller, args);
@@ -145,13 +149,28 @@ static PyObject *call_path(PyObject *callable, PyObject *const *args, size_t cou
     return finish(self, result, args, count, NULL);
 }
 
-static PyObject *call_guard(PyObject *callable, PyObject *const *args, size_t count,
-                            PyObject *keywords) {
+static PyObject *call_directly(PyObject *callable, PyObject *const *args, size_t count,
+                               PyObject *keywords) {
     FastPath *self = (FastPath *)callable;
-    PyObject *result = keywords || !PyVectorcall_NARGS(count)
-                           ? DECLINED
-                           : call_guarded(self->method, self->counts_lines, args, count);
+    Call call = {PyThreadState_Get(),       self->original, self->settings, args,
+                 PyVectorcall_NARGS(count), keywords};
+    PyObject *result = is_unhindered(call.state) ? self->direct(&call) : DECLINED;
     return finish(self, result, args, count, keywords);
+}
+
+/* The entry point of a patched built-in function. See `_redirect` in `_cpython/patching.py`. */
+static PyObject *forward(PyObject *module, PyObject *const *args, Py_ssize_t count,
+                         PyObject *keywords) {
+    PyObject *replacement = *(PyObject **)((char *)module + PyModule_Type.tp_basicsize);
+    return PyObject_Vectorcall(replacement, args, count, keywords);
+}
+
+static PyObject *forwarder(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
+    return PyLong_FromVoidPtr(forward);
+}
+
+PyObject *fast_ident(const Caller *caller, PyObject *const *Py_UNUSED(args)) {
+    return GET(caller->task, Task_ident);
 }
 
 static PyObject *bind(PyObject *self, PyObject *instance, PyObject *Py_UNUSED(owner)) {
@@ -183,11 +202,12 @@ static PyObject *path(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *python = Py_None;
     if (!PyArg_ParseTuple(args, "s|O", &wanted, &python))
         return NULL;
-#define X(each, number) {#each, fast_##each, number},
+#define X(each, number, hosts) {#each, fast_##each, number, hosts},
     static const struct {
         const char *name;
         Path *path;
         int count;
+        Hosts hosts;
     } paths[] = {PATHS(X)};
 #undef X
     for (size_t index = 0; index < sizeof paths / sizeof *paths; index++) {
@@ -196,6 +216,7 @@ static PyObject *path(PyObject *Py_UNUSED(module), PyObject *args) {
             if (self) {
                 self->path = paths[index].path;
                 self->count = paths[index].count;
+                self->hosts = paths[index].hosts;
             }
             return (PyObject *)self;
         }
@@ -203,15 +224,22 @@ static PyObject *path(PyObject *Py_UNUSED(module), PyObject *args) {
     return PyErr_Format(PyExc_LookupError, "there is no fast path called %s", wanted);
 }
 
-static PyObject *guard(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *method, *python;
-    int counts_lines;
-    if (!PyArg_ParseTuple(args, "OOp", &method, &python, &counts_lines))
+static PyObject *direct(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *wanted;
+    PyObject *original, *python, *settings;
+    if (!PyArg_ParseTuple(args, "sOOO!", &wanted, &original, &python, &PyTuple_Type, &settings))
         return NULL;
-    FastPath *self = new_fast_path(call_guard, python);
+    Direct *found = NULL;
+#define X(kind) found = strcmp(wanted, #kind) ? found : direct_##kind;
+    DIRECT_CALLS(X)
+#undef X
+    if (!found)
+        return PyErr_Format(PyExc_LookupError, "there is no direct call called %s", wanted);
+    FastPath *self = new_fast_path(call_directly, python);
     if (self) {
-        self->method = Py_NewRef(method);
-        self->counts_lines = counts_lines;
+        self->direct = found;
+        self->original = Py_NewRef(original);
+        self->settings = Py_NewRef(settings);
     }
     return (PyObject *)self;
 }
@@ -269,7 +297,8 @@ static PyObject *call_unseen(PyObject *Py_UNUSED(module), PyObject *const *args,
 static PyMethodDef functions[] = {
     {"connect", connect, METH_O, "connect(objects): learn the runtime's classes. Call it first."},
     {"path", path, METH_VARARGS, "path(name, python=None): one fast path, as a callable."},
-    {"guard", guard, METH_VARARGS, "guard(method, python, counts_lines): a stream's method."},
+    {"direct", direct, METH_VARARGS, "direct(kind, original, python, settings): a patched call."},
+    {"forwarder", forwarder, METH_NOARGS, "The address of an entry point for patched built-ins."},
     {"untrack", untrack, METH_VARARGS, "As in `_cpython/tracking.py`."},
     {"hold_parked", hold_parked, METH_VARARGS, "As in `_core/stacks.py`."},
     {"call_unseen", (PyCFunction)(void *)call_unseen, METH_FASTCALL, "Call with hooks off."},

@@ -1,45 +1,17 @@
-/* `put` and `get` of a plain `queue.Queue`, under its own mutex and with its own conditions.
-
-   With the GIL it is enough that the mutex is free, because nothing here can let another thread run
-   before the last step, which is to wake one. */
+/* `put` and `get` of a plain `queue.Queue`, under its own mutex and with its own conditions. */
 #include "fast.h"
 
 /* The attributes of a queue. Each is owned, or NULL. */
 typedef struct {
-    PyObject *attributes, *not_empty, *mutex;
-    bool holds_mutex;
+    PyObject *attributes, *not_empty, *not_full;
+    Mutex mutex;
 } Queue;
 
 static void close_queue(Queue *queue) {
     Py_XDECREF(queue->attributes);
     Py_XDECREF(queue->not_empty);
-    Py_XDECREF(queue->mutex);
-}
-
-/* Whether neither the instance nor its class has replaced the stdlib's method. */
-static bool has_method(const Queue *queue, PyObject *key, PyObject *stdlibs) {
-    return _PyType_Lookup((PyTypeObject *)the.Queue, key) == stdlibs &&
-           !PyDict_Contains(queue->attributes, key);
-}
-
-static PyObject *field_of(PyObject *condition, PyObject *key, PyObject *class) {
-    PyObject *value =
-        condition && IS(condition, Condition) ? PyObject_GetAttr(condition, key) : NULL;
-    if (value && (PyObject *)Py_TYPE(value) == class)
-        return value;
-    Py_XDECREF(value);
-    PyErr_Clear();
-    return NULL;
-}
-
-static int take_mutex(const Caller *caller, Queue *queue) {
-    queue->holds_mutex = !HAS_GIL;
-    return HAS_GIL ? !PyDict_GET_SIZE(PEEK(queue->mutex, BaseLock__state))
-                   : take(queue->mutex, caller->task);
-}
-
-static int release_mutex(const Queue *queue) {
-    return queue->holds_mutex ? unlock(queue->mutex) : 0;
+    Py_XDECREF(queue->not_full);
+    Py_XDECREF(queue->mutex.lock);
 }
 
 /* Return 1 if the queue is a plain one, and its mutex has been taken. */
@@ -49,8 +21,15 @@ static int open_queue(const Caller *caller, PyObject *object, Queue *queue) {
     if (!(queue->attributes = PyObject_GenericGetDict(object, NULL)))
         return -1;
     queue->not_empty = item_of(queue->attributes, name.not_empty);
-    queue->mutex = field_of(queue->not_empty, name._lock, the.Lock);
-    return queue->mutex ? take_mutex(caller, queue) : 0;
+    queue->not_full = item_of(queue->attributes, name.not_full);
+    queue->mutex = (Mutex){condition_field(queue->not_empty, name._lock, the.Lock), HAS_GIL};
+    return queue->mutex.lock ? take_mutex(caller, &queue->mutex) : 0;
+}
+
+/* Whether neither the instance nor its class has replaced the stdlib's method. */
+static bool has_method(const Queue *queue, PyObject *key, PyObject *stdlibs) {
+    return _PyType_Lookup((PyTypeObject *)the.Queue, key) == stdlibs &&
+           !PyDict_Contains(queue->attributes, key);
 }
 
 static bool is_shut_down(const Queue *queue) {
@@ -58,24 +37,20 @@ static bool is_shut_down(const Queue *queue) {
     return flag && flag != Py_False;
 }
 
-static bool has_room(const Queue *queue, PyObject *items, PyObject *timeout) {
-    Owned limit = item_of(queue->attributes, name.maxsize);
-    if (!limit || !PyLong_CheckExact(limit))
-        return false;
-    int overflow;
-    long most = PyLong_AsLongAndOverflow(limit, &overflow);
-    return !overflow && (most <= 0 || (timeout == Py_None && Py_SIZE(items) < most &&
-                                       has_method(queue, name._qsize, the.queue_size)));
-}
+/* The next two functions make one attempt, and give `UNFINISHED` if the caller must wait. */
 
-static PyObject *put_locked(const Queue *queue, PyObject *item, PyObject *timeout) {
+static PyObject *try_put(const Queue *queue, PyObject *item) {
     Owned items = item_of(queue->attributes, name.queue);
+    Owned limit = item_of(queue->attributes, name.maxsize);
     Owned before = item_of(queue->attributes, name.unfinished_tasks);
-    Owned consumers = field_of(queue->not_empty, name._waiters, the.deque);
+    Owned consumers = condition_field(queue->not_empty, name._waiters, the.deque);
+    Py_ssize_t most = limit ? size_from(limit) : -1;
     if (!items || !IS(items, deque) || !before || !PyLong_CheckExact(before) || !consumers ||
-        !has_method(queue, name._put, the.queue_put) || is_shut_down(queue) ||
-        !has_room(queue, items, timeout))
+        most < 0 || !has_method(queue, name._put, the.queue_put) || is_shut_down(queue) ||
+        (most && !has_method(queue, name._qsize, the.queue_size)))
         return DECLINED;
+    if (most && Py_SIZE(items) >= most)
+        return UNFINISHED;
     Owned after = PyNumber_Add(before, the.one);
     if (!after || append(items, item) < 0 ||
         PyDict_SetItem(queue->attributes, name.unfinished_tasks, after) < 0 ||
@@ -84,55 +59,58 @@ static PyObject *put_locked(const Queue *queue, PyObject *item, PyObject *timeou
     Py_RETURN_NONE;
 }
 
-PyObject *fast_queue_put(const Caller *caller, PyObject *const *args) {
-    __attribute__((cleanup(close_queue))) Queue queue = {0};
-    int taken = open_queue(caller, args[0], &queue);
-    if (taken <= 0)
-        return taken ? NULL : DECLINED;
-    Owned result = put_locked(&queue, args[1], args[3]);
-    return release_mutex(&queue) < 0 ? NULL : Py_XNewRef(result);
-}
-
-/* If the caller must wait, this queues a `waiter` for it and returns None. */
-static PyObject *get_locked(const Caller *caller, const Queue *queue, bool may_wait,
-                            PyObject **waiter) {
+static PyObject *try_get(const Queue *queue) {
     Owned items = item_of(queue->attributes, name.queue);
     if (!items || !IS(items, deque) || !has_method(queue, name._qsize, the.queue_size))
         return DECLINED;
-    if (Py_SIZE(items)) {
-        Owned not_full = item_of(queue->attributes, name.not_full);
-        Owned producers = field_of(not_full, name._waiters, the.deque);
-        if (!producers || !has_method(queue, name._get, the.queue_get))
-            return DECLINED;
-        Owned item = PyObject_Vectorcall(the.popleft, &items, 1, NULL);
-        return item && wake_first(producers, Py_True) >= 0 ? Py_NewRef(item) : NULL;
-    }
-    Owned consumers = field_of(queue->not_empty, name._waiters, the.deque);
-    if (!may_wait || !consumers || is_shut_down(queue) || !is_calm(caller->task))
+    if (!Py_SIZE(items))
+        return is_shut_down(queue) ? DECLINED : UNFINISHED;
+    Owned producers = condition_field(queue->not_full, name._waiters, the.deque);
+    if (!producers || !has_method(queue, name._get, the.queue_get))
         return DECLINED;
-    *waiter = new_waiter(caller, the.Waiter, queue->not_empty);
-    return *waiter && append(consumers, *waiter) == 0 ? Py_NewRef(Py_None) : NULL;
+    Owned item = PyObject_Vectorcall(the.popleft, &items, 1, NULL);
+    return item && wake_first(producers, Py_True) >= 0 ? Py_NewRef(item) : NULL;
+}
+
+/* Put `item`, or get one if it is NULL. The mutex is held. */
+static PyObject *transfer(const Caller *caller, Queue *queue, PyObject *item, bool may_wait,
+                          PyObject *timeout) {
+    PyObject *condition = item ? queue->not_full : queue->not_empty;
+    Owned deadline = NULL;
+    for (;;) {
+        Owned result = item ? try_put(queue, item) : try_get(queue);
+        if (result != the.unfinished)
+            return Py_XNewRef(result);
+        if (!may_wait) {
+            PyErr_SetNone(item ? the.Full : the.Empty);
+            return NULL;
+        }
+        Owned waiters = condition_field(condition, name._waiters, the.deque);
+        if (!waiters || !can_park(caller))
+            return DECLINED;
+        if (!deadline && !(deadline = deadline_after(timeout)))
+            return NULL;
+        int woken = wait_notified(caller, condition, &queue->mutex, waiters, deadline);
+        if (woken < 0)
+            return NULL;
+        may_wait = woken;
+    }
+}
+
+static PyObject *under_mutex(const Caller *caller, PyObject *object, PyObject *item,
+                             PyObject *block, PyObject *timeout) {
+    __attribute__((cleanup(close_queue))) Queue queue = {0};
+    int taken = PyBool_Check(block) && is_timeout(timeout) ? open_queue(caller, object, &queue) : 0;
+    if (taken <= 0)
+        return taken ? NULL : DECLINED;
+    Owned result = transfer(caller, &queue, item, block == Py_True, timeout);
+    return release_mutex(&queue.mutex) < 0 ? NULL : Py_XNewRef(result);
+}
+
+PyObject *fast_queue_put(const Caller *caller, PyObject *const *args) {
+    return under_mutex(caller, args[0], args[1], args[2], args[3]);
 }
 
 PyObject *fast_queue_get(const Caller *caller, PyObject *const *args) {
-    __attribute__((cleanup(close_queue))) Queue queue = {0};
-    int taken = args[2] == Py_None ? open_queue(caller, args[0], &queue) : 0;
-    while (taken > 0) {
-        Owned waiter = NULL;
-        Owned result = get_locked(caller, &queue, args[1] == Py_True, &waiter);
-        if (release_mutex(&queue) < 0 || !result)
-            return NULL;
-        if (!waiter)
-            return Py_NewRef(result);
-        if (discard(wait_for(caller, waiter, Py_None)) < 0) {
-            clean_up(the.withdraw, queue.not_empty, waiter);
-            return NULL;
-        }
-        taken = take_mutex(caller, &queue);
-        if (!taken) {
-            taken = clean_up(name._acquire_regardless, queue.mutex, NULL) < 0 ? -1 : 1;
-            queue.holds_mutex = true;
-        }
-    }
-    return taken ? NULL : DECLINED;
+    return under_mutex(caller, args[0], NULL, args[1], args[2]);
 }

@@ -39,11 +39,6 @@ static PyObject *after_failure(PyObject *if_not_ready) {
     return PyErr_SetFromErrno(PyExc_OSError);
 }
 
-static Py_ssize_t size_from(PyObject *number) {
-    int overflow;
-    return PyLong_CheckExact(number) ? PyLong_AsLongAndOverflow(number, &overflow) : -1;
-}
-
 /* Only these types give their bytes without running users' code. */
 static bool get_bytes(PyObject *object, Py_buffer *view, int flags) {
     if (!PyBytes_CheckExact(object) && !PyByteArray_CheckExact(object) &&

@@ -1,5 +1,22 @@
-/* `Waiter`, and `join`. A wait that can be cancelled, or has timed out, goes on in Python. */
+/* `Waiter`, and `join`. A wait that can be cancelled goes on in Python. */
 #include "fast.h"
+
+#define LONGEST_TIMEOUT 1e9
+
+static double seconds_in(PyObject *timeout) {
+    return PyFloat_CheckExact(timeout) ? PyFloat_AS_DOUBLE(timeout) : size_from(timeout);
+}
+
+/* Whether this is None, or a plain number of seconds that every call accepts. */
+bool is_timeout(PyObject *timeout) {
+    return timeout == Py_None ||
+           (0 <= seconds_in(timeout) && seconds_in(timeout) < LONGEST_TIMEOUT);
+}
+
+PyObject *deadline_after(PyObject *timeout) {
+    return timeout == Py_None ? Py_NewRef(Py_None)
+                              : PyFloat_FromDouble(monotonic() + seconds_in(timeout));
+}
 
 PyObject *new_waiter(const Caller *caller, PyObject *class, PyObject *on) {
     Owned ticket = PyList_New(1);
@@ -74,14 +91,17 @@ static void keep_error(PyObject *task) {
 /* `Waiter.wait`, for a task that was calm just now. `deadline` is a float or None. */
 PyObject *wait_for(const Caller *caller, PyObject *waiter, PyObject *deadline) {
     PyObject *task = caller->task;
-    bool failed = false;
+    bool failed = false, timed_out = false;
     SET(waiter, Waiter_deadline, deadline);
     SET(task, Task_waiter, waiter);
     FENCE();
     while (!failed && PEEK(waiter, Waiter_value) == Py_None) {
-        if (is_cancellable(task) ||
-            (deadline != Py_None && monotonic() >= PyFloat_AS_DOUBLE(deadline)))
+        if (is_cancellable(task))
             break;
+        if (deadline != Py_None && monotonic() >= PyFloat_AS_DOUBLE(deadline)) {
+            timed_out = discard(claim(waiter)) == 0;
+            break;
+        }
         if (unmount(caller, waiter, deadline) < 0) {
             failed = discard(claim(waiter)) == 0;
             if (!failed) /* What the winner has handed over must not be lost. */
@@ -89,7 +109,7 @@ PyObject *wait_for(const Caller *caller, PyObject *waiter, PyObject *deadline) {
         }
     }
     SET(task, Task_waiter, Py_None);
-    if (!failed && PEEK(waiter, Waiter_value) == Py_None)
+    if (!failed && !timed_out && PEEK(waiter, Waiter_value) == Py_None)
         return PyObject_Vectorcall(the.wait, (PyObject *[]){waiter, deadline}, 2, NULL);
     PyObject *value = failed ? NULL : GET(waiter, Waiter_value);
     SET(waiter, Waiter_value, Py_None);

@@ -1,0 +1,84 @@
+/* Direct calls: a patched call goes straight to its original when a quick test shows that it will
+   not wait. Each function here has the same test as the Python wrapper that it stands before. */
+#include "fast.h"
+
+#define SETTING(index) PyTuple_GET_ITEM(call->settings, index)
+
+PyObject *call_original(const Call *call) {
+    return PyObject_Vectorcall(call->original, call->args, call->count, call->keywords);
+}
+
+static Py_ssize_t size_of_input(PyObject *input) {
+    if (PyBytes_CheckExact(input) || PyByteArray_CheckExact(input))
+        return Py_SIZE(input);
+    if (PyMemoryView_Check(input))
+        return PyMemoryView_GET_BUFFER(input)->len;
+    return input == Py_None ? 0 : size_from(input);
+}
+
+/* The settings are the input's position, the least size that is compensated, and the objects that
+   are in a compensated call. */
+PyObject *direct_if_small(const Call *call) {
+    Py_ssize_t position = size_from(SETTING(0));
+    Py_ssize_t size = position < call->count ? size_of_input(call->args[position])
+                      : call->keywords       ? -1
+                                             : 0;
+    bool is_small = 0 <= size && size < size_from(SETTING(1)) && !Py_SIZE(SETTING(2));
+    return is_small ? call_original(call) : DECLINED;
+}
+
+/* `Pace.wrap`. The first setting is the pace. */
+PyObject *direct_if_quick(const Call *call) {
+    if (PEEK(SETTING(0), Pace_owed) != the.zero)
+        return DECLINED;
+    double began = monotonic();
+    Owned result = call_original(call);
+    if (monotonic() - began > PyFloat_AS_DOUBLE(the.SLOW)) {
+        int outer = enter_section(call->state);
+        PyObject *stamp = PyFloat_FromDouble(began);
+        if (!stamp || clean_up(name.ended_late, SETTING(0), stamp) < 0)
+            Py_CLEAR(result);
+        Py_XDECREF(stamp);
+        leave_section(call->state, outer);
+    }
+    return Py_XNewRef(result);
+}
+
+/* The setting is the table of each `SimpleQueue`'s waiting consumers. A queue that is in that
+   table has a weak reference, which is quicker to look for. */
+PyObject *direct_simple_put(const Call *call) {
+    Owned result = call_original(call);
+    if (!result)
+        return NULL;
+    FENCE();
+    PyObject *queue = call->args[0];
+    Py_ssize_t offset = Py_TYPE(queue)->tp_weaklistoffset;
+    if (!__atomic_load_n((PyObject **)((char *)queue + offset), __ATOMIC_ACQUIRE))
+        return Py_NewRef(result);
+    Owned key = PyLong_FromVoidPtr(queue);
+    Owned consumers = key ? item_of(SETTING(0), key) : NULL;
+    int outer = enter_section(call->state);
+    int woken = consumers ? wake_first(consumers, Py_True) : 0;
+    leave_section(call->state, outer);
+    return key && woken >= 0 ? Py_NewRef(result) : NULL;
+}
+
+static bool is_plain_get(const Call *call) {
+    PyObject *const *args = call->args;
+    if (!call->keywords)
+        return call->count && call->count <= 3 && (call->count < 2 || PyBool_Check(args[1])) &&
+               (call->count < 3 || is_timeout(args[2]));
+    PyObject *key = PyTuple_GET_ITEM(call->keywords, 0);
+    return call->count == 1 && PyTuple_GET_SIZE(call->keywords) == 1 &&
+           (key == name.block ? PyBool_Check(args[1]) : key == name.timeout && is_timeout(args[1]));
+}
+
+/* The original is `get_nowait`. */
+PyObject *direct_simple_get(const Call *call) {
+    PyObject *item =
+        is_plain_get(call) ? PyObject_Vectorcall(call->original, call->args, 1, NULL) : NULL;
+    if (item)
+        return item;
+    PyErr_Clear();
+    return DECLINED;
+}
