@@ -301,7 +301,7 @@ def test_the_worker_can_be_dumped_and_removes_its_socket(serve):
     running = server.begin("wait", "running")
     shown = dump(worker)
     assert shown.returncode == 0, shown.stderr
-    assert f"connection-127.0.0.1:{running.sock.getsockname()[1]}" in shown.stdout
+    assert '"GET /wait/running"' in shown.stdout
     assert "flask_app.py" in shown.stdout
     path = Path(address.socket_in(address.make_folder(), worker))
     assert path.exists()

@@ -1,0 +1,200 @@
+"""The reusable threads that serve the inbox's clients.
+
+Each carrier has a dispatcher, which waits for the inbox and wakes that carrier's idle threads. The
+most recently used goes first, so what an app keeps for each thread grows only with the requests in
+progress. A woken thread takes clients from the one shared queue, so a carrier with time to spare
+takes more of them.
+
+The dispatcher cannot know whether a request will wait. So it wakes as many threads as are busy
+already, and looks again when they have begun. One thread then serves any number of requests that
+do not wait, without a switch between them, and the threads double while requests do wait.
+"""
+
+import contextlib
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from vthreads._core import (
+    Carrier,
+    Task,
+    Waiter,
+    atomic,
+    current_host,
+    current_task,
+    pool_for,
+    wait_fd,
+)
+from vthreads._os.poller import READ
+from vthreads._os.unpatched import monotonic
+from vthreads._servers import process
+from vthreads._servers.inbox import Inbox
+from vthreads._servers.isolation import Isolation
+from vthreads._sync.waits import wait_until
+from vthreads._threads.thread import Thread
+
+_TURN = 0.001  # A thread takes another client only within so many seconds of being woken.
+_LONGEST_REST = 30.0  # An idle thread then ends, which frees what the app has kept for it.
+_SHORTAGE_PAUSE = 0.01
+_IDLE_NAME = "request thread"
+
+
+class _Group:
+    """The threads of one carrier; or all of them, if each has an OS thread to itself."""
+
+    def __init__(self) -> None:
+        self.members: set[Task] = set()
+        self.idle: deque[Waiter] = deque()  # The most recently used is last.
+
+
+class RequestThreads:
+    def __init__(self, inbox: Inbox, isolation: Isolation, warn: Callable[..., None]) -> None:
+        self._inbox, self._isolation, self._warn = inbox, isolation, warn
+        self._pool = pool_for(current_task())
+        self._groups: dict[object, _Group] = {}  # Each is listed while its dispatcher runs.
+        self._threads: set[Thread[None]] = set()
+        self._dispatcher_is_starting = False
+        self._closed = False
+
+    # These run on the main thread.
+
+    def supervise(self) -> bool:
+        """Start a dispatcher if one is missing or stuck, and return whether that was so.
+
+        The scheduler chooses its carrier, and finds a spare one if the others are pinned.
+        """
+        is_needed = any(
+            home not in self._groups or (isinstance(home, Carrier) and home.pinned)
+            for home in self._homes()
+        )
+        if is_needed and not self._dispatcher_is_starting:
+            self._dispatcher_is_starting = True
+            thread = Thread(None, self._dispatch, "dispatcher", (_Group(),), daemon=True)
+            if not self._start(thread):
+                self._dispatcher_is_starting = False
+        return is_needed
+
+    def close(self) -> None:
+        """Serve no more clients, and let the process exit without waiting for any thread."""
+        self._closed = True
+        for thread in self._threads.copy():
+            process.abandon(thread)
+
+    # These run on any thread.
+
+    def _homes(self) -> Sequence[object]:
+        """What should have a group: each carrier that takes new threads, or else the pool."""
+        return (self._pool,) if self._pool.binds_tasks else self._pool.open
+
+    def _home_of(self, task: Task) -> object:
+        """None means that the thread should not stay: its carrier is retiring or must not share."""
+        pool, carrier = self._pool, task.carrier
+        if pool.binds_tasks:
+            return None if isinstance(carrier, Carrier) else pool
+        return carrier if carrier in pool.regular or carrier in pool.open else None
+
+    def _start(self, thread: Thread[None]) -> bool:
+        try:
+            thread.start()
+        except RuntimeError as error:
+            self._warn("Requests are waiting for a thread: %s", error)
+            return False
+        return True
+
+    # These run on a dispatcher.
+
+    def _dispatch(self, group: _Group) -> None:
+        task, inbox = current_task(), self._inbox
+        home = self._home_of(task)
+        is_first = home is not None and self._groups.setdefault(home, group) is group
+        self._dispatcher_is_starting = False
+        if not is_first:
+            return
+        try:
+            while self._home_of(task) is home and not self._closed:
+                if not inbox.ready:
+                    inbox.collect()
+                if inbox.ready:
+                    share = math.ceil(len(inbox.ready) / len(self._groups))
+                    self._wake(group, min(share, len(group.members) - len(group.idle)))
+                else:
+                    wait_fd(inbox.fileno(), READ, None, "a request")
+        finally:
+            del self._groups[home]
+
+    def _wake(self, group: _Group, count: int) -> None:
+        """Wake or start so many threads, and at least one. Wait until the last has begun."""
+        begun = Waiter(current_host(), "a request thread to begin")
+        for value in (*[True] * (count - 1), begun):
+            if not _wake_idle_thread(group, value):
+                thread = Thread(None, self._work, _IDLE_NAME, (value,), daemon=False)
+                if not self._start(thread):
+                    return wait_until(monotonic() + _SHORTAGE_PAUSE, "room for a thread")
+        _wait(begun)
+
+    # These run on a request thread.
+
+    def _work(self, begun: object) -> None:
+        _announce(begun)
+        task, ready, reset = current_task(), self._inbox.ready, self._isolation.reset
+        thread: Thread[None] = task.thread  # type: ignore[assignment]
+        group = self._groups.get(self._home_of(task)) or _Group()
+        self._threads.add(thread)
+        group.members.add(task)
+        try:
+            while not self._closed:
+                turn_ends = monotonic() + _TURN
+                while ready:
+                    try:
+                        client = ready.popleft()
+                    except IndexError:  # Another carrier has taken it.
+                        break
+                    reset(task)
+                    client.serve()
+                    del client
+                    if monotonic() >= turn_ends:
+                        break
+                reset(task)
+                thread.name = _IDLE_NAME
+                if self._groups.get(self._home_of(task)) is not group or not _rest(group):
+                    return
+        finally:
+            group.members.discard(task)
+            self._threads.discard(thread)
+
+
+@atomic
+def _wake_idle_thread(group: _Group, value: object) -> bool:
+    try:
+        while not group.idle.pop().wake(value):
+            pass
+    except IndexError:
+        return False
+    return True
+
+
+@atomic
+def _wait(begun: Waiter) -> None:
+    begun.wait()
+
+
+@atomic
+def _announce(begun: object) -> None:
+    """The last of the threads that a dispatcher wakes is given the dispatcher's waiter."""
+    if isinstance(begun, Waiter):
+        begun.wake()
+
+
+@atomic
+def _rest(group: _Group) -> bool:
+    """Wait to be woken. Return False if the thread is no longer needed."""
+    waiter, value = Waiter(current_host(), "a request"), None
+    group.idle.append(waiter)
+    try:
+        value = waiter.wait(monotonic() + _LONGEST_REST)
+    finally:
+        if value is None:
+            with contextlib.suppress(ValueError):
+                group.idle.remove(waiter)
+    _announce(value)
+    return value is not None
