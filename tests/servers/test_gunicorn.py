@@ -34,15 +34,16 @@ def post_fork(server, worker):
 
 
 class Gunicorn(Process):
-    def __init__(self, folder, options, app, variables):
+    def __init__(self, folder, options, app, variables, settings="", **how):
         self.folder, self.port, self.clients = folder, free_port(), contextlib.ExitStack()
         shutil.copy(APPS / f"{app}_app.py", folder)
-        (folder / "gunicorn.conf.py").write_text(HOOKS)
+        (folder / "gunicorn.conf.py").write_text(HOOKS + settings)
         command = [sys.executable, "-m", "gunicorn", "-k", "vthreads.gunicorn.Worker"]
         command += ["-b", f"127.0.0.1:{self.port}", "--keep-alive", 60, *options, f"{app}_app:app"]
         # gunicorn puts its control socket in one of these.
         homes = {"HOME": folder, "XDG_RUNTIME_DIR": folder}
-        super().__init__(command, folder / "log", cwd=folder, env=environment(**homes, **variables))
+        env = environment(**homes, **variables)
+        super().__init__(command, folder / "log", cwd=folder, env=env, **how)
 
     def connect(self, context=None):
         if context is None:
@@ -63,7 +64,7 @@ class Gunicorn(Process):
     def begin(self, view, name):
         """Send a request, and wait until its view is running."""
         connection = self.send(f"/{view}/{name}")
-        self.until((self.folder / f"{name}.began").exists)
+        self.until((self.folder / f"{name.partition('?')[0]}.began").exists)
         return connection
 
     def release(self, name):
@@ -298,7 +299,7 @@ def test_the_apps_own_threads_get_only_the_graceful_timeout(serve, tmp_path, kin
 def test_the_worker_can_be_dumped_and_removes_its_socket(serve):
     server = serve("--preload")
     [worker] = server.children()
-    running = server.begin("wait", "running")
+    server.begin("wait", "running?secret")
     shown = dump(worker)
     assert shown.returncode == 0, shown.stderr
     assert '"GET /wait/running"' in shown.stdout

@@ -37,7 +37,9 @@ _OLDEST_PARSER = [0, 6, 14]  # Earlier ones let through some of what gunicorn re
 _MOST_REMEMBERED = 1024  # It bounds the header names, and also the templates.
 _UNUSUAL = ""  # This stands in for the key of a header that gunicorn must see.
 _ASKS_THE_SERVER = {"EXPECT", "TRANSFER_ENCODING", "UPGRADE"}
-_PLAIN_TARGET = re.compile(rb'/[!"$-~]*')  # This is printable ASCII with no fragment.
+# The target is printable ASCII with no fragment. The C parser alone would allow more spaces.
+_PLAIN_LINE = re.compile(rb'[!-~]+ /[!"$-~]* HTTP/1\.[01]\r\n')
+_LONGEST_LENGTH = 18  # A `Content-Length` of more digits is unusual.
 
 
 def has_parser() -> bool:
@@ -105,8 +107,8 @@ class OrdinaryRequests:
             len(fields) == len(headers)
             and _UNUSUAL not in fields
             and length.isdecimal()
-            and data[0] == method[0]  # The parser skips an empty first line.
-            and _PLAIN_TARGET.fullmatch(target)
+            and len(length) <= _LONGEST_LENGTH
+            and _PLAIN_LINE.match(data)
         ):
             return None
         sock, address = peer.sock, peer.address
