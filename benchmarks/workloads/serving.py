@@ -125,9 +125,7 @@ def bare(run: Run) -> Figures:
 
 @_declare("Flask, waiting 10 ms", Ahead("gevent", 1.8), Ahead("uvicorn", 1), Ahead("granian", 1))
 def flask_waiting(run: Run) -> Figures:
-    return _measure(
-        run, Load("/wait/7", is_bare=False, granian_threads=int(os.environ.get("GT", 128)))
-    )
+    return _measure(run, Load("/wait/7", is_bare=False, granian_threads=128))
 
 
 @_declare("Flask with a PostgreSQL query", Ahead("gevent", 1.4), Ahead("granian", 1))
@@ -137,7 +135,7 @@ def flask_query(run: Run) -> Figures:
         with importlib.import_module("psycopg").connect(url) as connection:
             connection.execute("create table items (id integer primary key, name text)")
             connection.execute("insert into items select generate_series(1, 1000), 'ok'")
-        load = Load("/query/7", is_bare=False, granian_threads=int(os.environ.get("GT", 4)))
+        load = Load("/query/7", is_bare=False, granian_threads=4)
         return _measure(run, load, DATABASE_URL=url)
 
 

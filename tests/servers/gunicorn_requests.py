@@ -4,7 +4,14 @@ import random
 
 METHODS = [b"GET"] * 12 + [b"POST"] * 6 + [b"HEAD", b"PUT", b"OPTIONS", b"M-SEARCH"]
 ODD_METHODS = [b"get", b"CONNECT", b"GE", b"G" * 21, b"GE#T", b"\r\nGET", b"\nGET", b" GET", b"PRI"]
-TARGETS = [b"/%d", b"/%d?a=1&b=%%20", b"/a/%d?", b"/%d/caf%%C3%%A9%%2F%%zz", b"//%d//", b"/%d;p?a?b"]
+TARGETS = [
+    b"/%d",
+    b"/%d?a=1&b=%%20",
+    b"/a/%d?",
+    b"/%d/caf%%C3%%A9%%2F%%zz",
+    b"//%d//",
+    b"/%d;p?a?b",
+]
 ODD_TARGETS = [
     *(b"/%d#f", b"/%d?a#f", b"http://h/%d", b"http://[/%d", b"%d", b"/%d\xe9", b"/%d\t", b"/%d a"),
     *(b"/%d\x7f", b"//[%d", b"/%d\\", b"/script/%d"),
@@ -34,10 +41,32 @@ ODD_HEADERS = [
 ]
 HOSTS = [b"Host: shop.example"] * 6 + [b"Host: a:81", b"host: [::1]:82", b"Host:", b"X-No: host"]
 CHUNKS = [b"3\r\nabc\r\n", b"A;x=y\r\n0123456789\r\n", b"1\r\n\n\r\n"]
-ODD_CHUNKS = [b"g\r\na\r\n", b"3\r\nabcd\r\n", b"-1\r\n", b"1 \r\na\r\n", b"1\na\n", b"1;\r\r\na\r\n"]
+ODD_CHUNKS = [
+    b"g\r\na\r\n",
+    b"3\r\nabcd\r\n",
+    b"-1\r\n",
+    b"1 \r\na\r\n",
+    b"1\na\n",
+    b"1;\r\r\na\r\n",
+]
 ENDS = [b"0\r\n\r\n"] * 4 + [b"0\r\nX-Sum: 1\r\n\r\n", b"0\r\nHost: a\r\n\r\n", b"0\r\n"]
 PROXY_LINES = [b"PROXY TCP4 192.0.2.1 192.0.2.2 1 2\r\n", b"PROXY TCP4 a b 1 2\r\n"]
-DAMAGE = [b"", b"\r", b"\n", b"\r\n", b" ", b"\t", b":", b"\0", b"_", b"%", b"#", b"?", b"\xff", b"0"]
+DAMAGE = [
+    b"",
+    b"\r",
+    b"\n",
+    b"\r\n",
+    b" ",
+    b"\t",
+    b":",
+    b"\0",
+    b"_",
+    b"%",
+    b"#",
+    b"?",
+    b"\xff",
+    b"0",
+]
 
 
 def request(chance):

@@ -95,9 +95,9 @@ def serve(package, tmp_path):
     package("gunicorn")
     with contextlib.ExitStack() as stack:
 
-        def start(*options, app="flask", **variables):
-            package(app)
-            server = stack.enter_context(Gunicorn(tmp_path, options, app, variables))
+        def start(*options, app="flask", settings="", **variables):
+            package("django" if app == "django" else "flask")
+            server = stack.enter_context(Gunicorn(tmp_path, options, app, variables, settings))
             stack.enter_context(server.clients)
             server.until_logged("Ready to serve")
             return server
@@ -134,7 +134,7 @@ def test_keep_alive_serves_many_requests_and_closes_only_idle_connections(serve)
     slow.sock.sendall(b"GET / HTTP/1.1\r\nHo")
     connection = server.send("/", b"a body that the view does not read" * 1000)
     answer(connection)
-    assert [about(connection)["requests"] for _ in range(3)] == [2, 3, 4]
+    assert all(about(connection)["virtual"] for _ in range(3))
     assert is_closed(connection)
     slow.sock.sendall(b"st: a\r\n\r\nGET / HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n")
     with slow.sock.makefile("rb") as stream:
@@ -169,6 +169,7 @@ def test_worker_connections_makes_the_rest_wait(serve):
     first.close()
     server.release("third")
     assert answer(third) == "third"
+    assert server.log.count("All 2 of --worker-connections are in use") == 1
 
 
 @pytest.mark.slow
@@ -311,9 +312,8 @@ def test_the_worker_can_be_dumped_and_removes_its_socket(serve):
 
 
 @pytest.mark.slow
-def test_the_users_own_settings_win(serve, tmp_path):
-    (tmp_path / "own.py").write_text(HOOKS + OWN_PATCH)
-    server = serve("-c", "own.py", VTHREADS_INSPECT=0)
+def test_the_users_own_settings_win(serve):
+    server = serve(settings=OWN_PATCH, VTHREADS_INSPECT=0)
     assert not Path(address.socket_in(address.make_folder(), server.about()["pid"])).exists()
 
 

@@ -4,6 +4,7 @@ import os
 import threading
 
 from django.conf import settings
+from django.core.cache import cache
 from django.core.wsgi import get_wsgi_application
 from django.db import connection
 from django.http import HttpResponse
@@ -15,6 +16,12 @@ settings.configure(
     ALLOWED_HOSTS=["127.0.0.1"],
     MIDDLEWARE=["django.middleware.common.CommonMiddleware"],
     DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": "db.sqlite3"}},
+    CACHES={
+        "default": {
+            "BACKEND": "django.core.cache.backends.redis.RedisCache",
+            "LOCATION": f"redis://127.0.0.1:{os.environ.get('REDIS_PORT')}",
+        }
+    },
 )
 crowd = threading.Barrier(int(os.environ["CROWD"]))
 
@@ -28,5 +35,10 @@ def meet(request, number):
         return HttpResponse(f"{cursor.fetchall()} {timezone.get_current_timezone() is zone}")
 
 
-urlpatterns = [path("meet/<int:number>", meet)]
+def count(request):
+    cache.add("count", -1)
+    return HttpResponse(f"{cache.incr('count')}")
+
+
+urlpatterns = [path("meet/<int:number>", meet), path("count", count)]
 app = get_wsgi_application()

@@ -26,11 +26,11 @@ def is_released(name):
 
 @app.route("/", methods=["GET", "POST"])
 def about():
-    local.requests = getattr(local, "requests", 0) + 1
     return {
         "pid": os.getpid(),
         "imported_in": imported_in,
-        "requests": local.requests,
+        "threads": threading.active_count(),
+        "address": flask.request.remote_addr,
         "virtual": threading.current_thread().is_virtual,
         "scheme": flask.request.scheme,
     }

@@ -42,7 +42,7 @@ def by_write(environ, start):
 
 def from_file(environ, start):
     start("200 OK", [TEXT])
-    return environ["wsgi.file_wrapper"](open("file", "rb"))  # noqa: SIM115
+    return environ["wsgi.file_wrapper"](open("file", "rb"))
 
 
 def with_hints(environ, start):
