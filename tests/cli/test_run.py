@@ -150,7 +150,9 @@ def test_a_console_script_is_found_and_any_other_command_refused(tmp_path):
     assert done.returncode == 1 and "is not a Python script" in done.stderr
 
 
-@pytest.mark.parametrize("program", [["app.py"], ["-m", "app"]], ids=["script", "module"])
+@pytest.mark.parametrize(
+    "program", [["app.py"], pytest.param(["-m", "app"], marks=pytest.mark.slow)]
+)
 def test_a_restart_of_the_program_is_patched_and_no_other_child(tmp_path, program):
     (tmp_path / "app.py").write_text(
         """if True:

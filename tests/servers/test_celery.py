@@ -120,7 +120,8 @@ def test_time_limits(cluster, package, tmp_path):
         assert (state, type(error)) == ("FAILURE", errors.TimeLimitExceeded)
 
 
-@pytest.mark.parametrize("is_shared", [pytest.param(1, marks=pytest.mark.slow), 0])
+@pytest.mark.slow
+@pytest.mark.parametrize("is_shared", [0, 1])
 def test_tasks_wait_for_the_results_of_others(cluster, is_shared):
     worker = cluster.launch("-c", 30, "-l", "warning", SHARED_BACKEND=is_shared)
     tasks = [cluster.send("delegate", n) for n in range(20)]

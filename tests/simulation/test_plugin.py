@@ -192,3 +192,45 @@ def test_coverage_sees_every_line_and_changes_no_seed(session, need, tmp_path):
     assert plain == covered
     report = subprocess.check_output([sys.executable, *coverage, "report"], cwd=tmp_path, text=True)
     assert report.split()[-1] == "100%", report
+
+
+def test_a_wider_fixture_that_is_asked_for_by_name_is_set_up_outside_the_run(session):
+    source = """
+        import threading, pytest
+
+        set_up = []
+
+        @pytest.fixture(scope="session")
+        def server():
+            set_up.append(threading.current_thread())
+
+        @pytest.fixture
+        def client(server):
+            pass
+
+        @pytest.fixture(autouse=True)
+        def by_name(request):
+            request.getfixturevalue("client")
+
+        @pytest.mark.simulated(runs=3)
+        def test_it():
+            assert set_up == [threading.main_thread()]
+    """
+    assert "1 passed" in session(source)
+
+
+def test_after_ctrl_c_fixtures_are_torn_down_on_the_thread_that_set_them_up(session):
+    source = """
+        import os, signal, threading, time, pytest
+
+        @pytest.fixture(scope="session")
+        def server():
+            owner = threading.current_thread()
+            yield
+            print("same thread:", threading.current_thread() is owner)
+
+        def test_it(server):
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(30)
+    """
+    assert "same thread: True" in session(source, "--vthreads", "-s")
