@@ -146,3 +146,41 @@ def test_a_missing_extra_is_named_in_one_line():
     lines = program(source, check=False).stderr.splitlines()
     assert lines[-1].startswith('ModuleNotFoundError: vthreads.opentelemetry needs the extra "')
     assert sum("Error" in line and not line.startswith(" ") for line in lines) == 1
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "global set global",
+        pytest.param("global set given", marks=pytest.mark.slow),
+        pytest.param("given set global", marks=pytest.mark.slow),
+    ],
+)
+def test_instrumenting_twice_publishes_once(sdk, steps):
+    def script():
+        import sys
+        from unittest import mock
+
+        from opentelemetry import metrics
+        from opentelemetry.sdk.metrics import MeterProvider
+        from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+
+        import vthreads
+        import vthreads.opentelemetry as module
+
+        provider = MeterProvider([reader := InMemoryMetricReader()])
+        steps = {
+            "global": module.instrument,
+            "given": lambda: module.instrument(provider),
+            "set": lambda: metrics.set_meter_provider(provider),
+        }
+        with mock.patch.object(provider, "get_meter", wraps=provider.get_meter) as get_meter:
+            for step in sys.argv[1].split():
+                steps[step]()
+        assert get_meter.call_count == 1  # Only some releases of the SDK ignore a duplicate.
+        vthreads.run(int)
+        (scope,) = reader.get_metrics_data().resource_metrics[0].scope_metrics
+        started = [metric for metric in scope.metrics if metric.name == "vthreads.started"]
+        assert [point.value for metric in started for point in metric.data.data_points] == [1]
+
+    assert not program(script, steps).stderr

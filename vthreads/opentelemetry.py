@@ -36,7 +36,7 @@ _TOTALS = ("started", "steals", "preemptions", "compensations", "pins", "stalls"
 
 _lock = Lock()  # It guards the two below.
 _is_propagating = False
-_providers: list[metrics.MeterProvider] = []
+_providers: list[metrics.MeterProvider | None] = []  # None stands for the global one.
 
 
 def instrument(meter_provider: metrics.MeterProvider | None = None) -> None:
@@ -51,9 +51,10 @@ def instrument(meter_provider: metrics.MeterProvider | None = None) -> None:
         if not _is_propagating:
             _propagate()
             _is_propagating = True
-        if provider not in _providers:
+        # Until the global provider is set, a proxy is in its place.
+        if provider not in [each or metrics.get_meter_provider() for each in _providers]:
             _publish(provider.get_meter("vthreads"))
-            _providers.append(provider)
+            _providers.append(meter_provider)
 
 
 def _propagate() -> None:
