@@ -230,6 +230,34 @@ def test_a_forked_child_frees_what_its_parents_threads_made(forker):
     program(script, forker)
 
 
+@without_gil
+def test_a_forked_child_can_use_tables_whose_locks_went_to_its_parents_threads():
+    @program
+    def _():
+        import os
+        import signal
+        import warnings
+
+        import vthreads
+        from vthreads._core import runtime
+        from vthreads._core.current import hosts
+        from vthreads._cpython import capi, merge_queues, object_locks
+
+        def lock_in_child(unlock=object_locks.unlock_runtimes_tables):
+            signal.alarm(20)
+            for table in hosts, merge_queues._all, runtime.default.regular[0].registry:
+                capi.memory(id(table) + object_locks._MUTEX, 1)[0] = 1
+            unlock()
+            statuses.append(0)
+
+        warnings.simplefilter("ignore")
+        vthreads.run(int)
+        object_locks.unlock_runtimes_tables, statuses = lock_in_child, [1]
+        if not (child := os.fork()):
+            os._exit(vthreads.run(statuses.pop))
+        assert os.waitpid(child, 0)[1] == 0
+
+
 @pytest.mark.parametrize("native", ["1", "0"])
 def test_producers_whose_objects_log_as_consumers_drop_them_do_not_hang(native):
     def script():

@@ -1,4 +1,4 @@
-"""The soak's workloads for calls into C libraries, with gates or without. They need NumPy and lxml."""
+"""The soak's workloads for calls into C, with gates or without. They need NumPy and lxml."""
 
 import contextlib
 import ctypes

@@ -23,6 +23,8 @@ class _HostRemover:
 
     @atomic_step
     def __del__(self) -> None:
+        if FREE_THREADED and lifecycle.is_new_child():
+            return  # The fork may have left `hosts` locked, and its hooks will empty it.
         if FREE_THREADED and self._ident == get_ident():
             _close_merge_queue()  # An audit hook may run here, and need the host.
         if hosts.get(self._ident) is self._host:

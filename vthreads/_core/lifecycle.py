@@ -11,7 +11,8 @@ import sys
 from collections.abc import Callable
 from typing import Generic, ParamSpec
 
-from vthreads._cpython import exit_flag, fork_hooks, sections
+from vthreads._config import FREE_THREADED
+from vthreads._cpython import exit_flag, fork_hooks, object_locks, sections
 from vthreads._os.unpatched import os
 
 P = ParamSpec("P")
@@ -117,6 +118,8 @@ def notice_fork() -> None:
 @sections.atomic
 def _reset_child() -> None:
     global _watched_pid
+    if FREE_THREADED:
+        object_locks.unlock_runtimes_tables()
     _watched_pid = os.getpid()
     reset_in_child.run()
 
