@@ -177,3 +177,37 @@ def test_memory_is_returned_after_a_burst():
         results(threads)
         threads.clear()
         until(lambda: resident() - before < (peak - before) / 8)
+
+
+def test_a_carrier_that_retires_just_after_a_pin_is_freed():
+    @program
+    def _():
+        import gc
+
+        import vthreads
+        from tests.support import until
+        from vthreads._core import Carrier
+        from vthreads._core.scheduler import carrier
+        from vthreads._os import unpatched
+
+        carrier._LIGHT_SLEEP = 0  # It then retires before the monitor's next look.
+        source, sink = unpatched.os.pipe()
+
+        def count_carriers():
+            vthreads.run(gc.collect)  # This also wakes the monitor.
+            return sum(type(each) is Carrier for each in gc.get_objects())
+
+        before = count_carriers()
+        for _ in range(5):
+            with vthreads.Scheduler(1) as scheduler:
+                thread = (
+                    vthreads.Thread.of_virtual()
+                    .daemon()
+                    .scheduler(scheduler)
+                    .start(unpatched.os.read, source, 1)
+                )
+                until(lambda: vthreads.stats().pinned_carriers)
+            unpatched.os.write(sink, b"x")
+            thread.join()
+        del scheduler, thread
+        until(lambda: count_carriers() == before)
