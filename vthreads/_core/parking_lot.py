@@ -1,4 +1,4 @@
-"""Where threads wait for one thing, in the order of their arrival; and joining a task."""
+"""Where threads wait for one thing, in the order of their arrival; joining a task; and permits."""
 
 import operator
 from collections import deque
@@ -7,7 +7,7 @@ from functools import partial
 from itertools import compress, count, repeat
 
 from vthreads._core.current import current_host
-from vthreads._core.task import DONE, Task, Wait
+from vthreads._core.task import DONE, Task, Wait, WaitKind
 from vthreads._core.waiter import Waiter
 from vthreads._cpython import interpreter
 from vthreads._cpython.sections import atomic
@@ -103,3 +103,30 @@ def join(task: Task, deadline: float | None = None, on: object = None) -> None:
         if not woken:
             waiter.claim()
             discard_waiter(task.joiners, waiter)
+
+
+@atomic
+def take_permit(deadline: float | None) -> None:
+    """Use up this thread's permit, waiting for `unpark` to give one, or until `deadline`."""
+    host = current_host()
+    task = host.task
+    if not task.permit:
+        waiter = Waiter(host, WaitKind.PARK)
+        outer, task.waiter = task.waiter, waiter  # This publishes it, so look once more.
+        try:
+            if not task.permit:
+                waiter.wait(deadline)
+        finally:
+            task.waiter = outer
+    task.permit = False
+
+
+@atomic
+def unpark(task: Task) -> None:
+    waiter = task.waiter
+    if waiter is not None and waiter.on is WaitKind.PARK and waiter.wake():
+        return
+    task.permit = True
+    waiter = task.waiter
+    if waiter is not None and waiter.on is WaitKind.PARK and task.permit:
+        waiter.wake()

@@ -62,8 +62,8 @@ _LONGEST_POLL = 1000 * _LONGEST if _HAS_PPOLL else _LARGEST_INT
 
 def _parks() -> bool:
     host = current_host()
-    # With no task mounted, the caller is a carrier's own `SelectorPoller`.
-    return bool(host.cooperative) and host.task is not getattr(host, "idle_task", None)
+    # On a carrier with no virtual thread mounted, the caller is its own `SelectorPoller`.
+    return host.task.virtual if host.is_carrier else bool(host.cooperative)
 
 
 def _number(timeout: object) -> float:

@@ -178,8 +178,7 @@ class BaseLock(metaclass=_AlsoNative):
                 holder = self._holder()
                 if holder is None or holder is current_task() or holder.done or not holder.virtual:
                     return False
-                waiter = holder.waiter
-                if (waiter is not None and waiter.ticket) or monotonic() > last_chance:
+                if holder.is_parked or monotonic() > last_chance:
                     return False
         return True
 

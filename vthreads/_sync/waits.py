@@ -12,19 +12,18 @@ from vthreads._core import (
     Alarm,
     NoPreemption,
     Shield,
-    Task,
     Waiter,
-    WaitKind,
     atomic,
     current_host,
+    take_permit,
 )
+from vthreads._core import unpark as unpark
 from vthreads._cpython import signals
 from vthreads._os import unpatched
 from vthreads._os.unpatched import monotonic
 from vthreads._sync.coroutines import CoroutineAlarm, CoroutineShield, current_coroutine
 
 T = TypeVar("T")
-_PARKED = WaitKind.PARK
 _ZERO = 0
 
 
@@ -50,8 +49,7 @@ def wait_until(deadline: float, on: object, since: float | None = None) -> None:
 
 def raise_if_interrupted() -> None:
     """Raise what a wait would raise at once."""
-    task = current_host().task
-    if task.interruption is not None or task.scopes:
+    if current_host().task.is_cancellable:
         wait_until(0.0, SLEEP)
 
 
@@ -87,37 +85,14 @@ def patched_sleep(seconds: float, /) -> None:
 def yield_now() -> None:
     """Let other threads run. A pending interrupt is raised here."""
     host = current_host()
-    if host.task.interruption is not None or host.task.scopes:
+    if host.task.is_cancellable:
         wait_until(0.0, SLEEP)
     host.yield_now()
 
 
-@atomic
 def park(timeout: float | None = None) -> None:
     """Use up this thread's permit, waiting for `unpark` to give one, or for `timeout` seconds."""
-    deadline = deadline_after(timeout)
-    host = current_host()
-    task = host.task
-    if not task.permit:
-        waiter = Waiter(host, _PARKED)
-        outer, task.waiter = task.waiter, waiter  # This publishes it, so look once more.
-        try:
-            if not task.permit:
-                waiter.wait(deadline)
-        finally:
-            task.waiter = outer
-    task.permit = False
-
-
-@atomic
-def unpark(task: Task) -> None:
-    waiter = task.waiter
-    if waiter is not None and waiter.on is _PARKED and waiter.wake():
-        return
-    task.permit = True
-    waiter = task.waiter
-    if waiter is not None and waiter.on is _PARKED and task.permit:
-        waiter.wake()
+    take_permit(deadline_after(timeout))
 
 
 def poll_until(attempt: Callable[[], T], on: object, deadline: float | None = None) -> T:

@@ -250,7 +250,7 @@ def _empties_buffer(self: _File, data: ReadableBuffer, size: int) -> bool:
     hold the data of the present call.
     """
     task = current_task()
-    if task.interruption is None and not task.scopes:
+    if not task.is_cancellable:
         return False
     if type(data) is not memoryview or data.obj is not None:
         return False

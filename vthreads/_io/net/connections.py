@@ -11,8 +11,9 @@ import errno
 import sys
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 
-from vthreads._core import Host, atomic, blocking_unbounded, current_host, lifecycle
+from vthreads._core import Alarm, Host, atomic, blocking_unbounded, current_host, lifecycle
 from vthreads._cpython.socket_alias import Alias
 from vthreads._io.net.names import resolved
 from vthreads._io.net.socket_call import call, error_of, repeat, require_ready
@@ -154,12 +155,10 @@ def accept(sock: _socket.socket, /) -> Accepted:
 
 @atomic
 def _wait_for_turn(host: Host, sock: _socket.socket, turn: dict[int, Host]) -> Accepted | None:
-    host.cooperative += 1  # A platform thread must hear of a `close` too.
-    try:
+    # Inside an alarm, a platform thread waits in the runtime, and so hears of a `close` too.
+    with nullcontext() if host.is_carrier else Alarm(None):
         alias = Alias().mirror(sock, fileno(sock))
         return repeat(host, sock, READ, alias, _accept_in_turn, (sock, turn, host))
-    finally:
-        host.cooperative -= 1
 
 
 @atomic

@@ -134,7 +134,7 @@ def _receive_plainly(
 def _may_wait_first(host: Host, sock: Socket, args: tuple[object, ...]) -> bool:
     """Whether a wait before the first attempt cannot change what the call does."""
     is_plain_recv = len(args) == 1 and type(args[0]) is int and 0 < args[0] < 1 << 30
-    can_end_at_once = host.task.scopes or host.task.interruption or timeout_in_c(sock)
+    can_end_at_once = host.task.is_cancellable or timeout_in_c(sock)
     return is_plain_recv and not can_end_at_once
 
 
