@@ -137,9 +137,14 @@ def queues() -> Names:
     Row("TCP echo, one connection", "clients[0].sendall(small); clients[0].recv(4096)", 1),
     Row("TCP echo, makefile", "clients[n].sendall(b'x\\n'); streams[n].readline()", 1, _CROWD),
     Row(
-        "TCP connect and close",
+        "TCP connect and close, no wait",
         "with socket.create_connection(address): listener.accept()[0].close()",
+    ),
+    Row(
+        "TCP connect and close",
+        "with socket.create_connection(door) as sock: sock.recv(1)",
         1.5,
+        _CROWD,
     ),
     Row("TCP, no wait", "near.send(small); far.recv(4096)"),
     Row("TCP, no wait, 64 KB", "near.sendall(large); far.recv(65536, socket.MSG_WAITALL)"),
@@ -162,6 +167,9 @@ def sockets() -> Names:
     streams = [client.makefile("rb") for client in clients]
     for _, served in pairs:
         _start(_echo, served)
+    closer = socket.create_server((_LOOPBACK, 0), backlog=128)
+    door = closer.getsockname()
+    _relay(closer.accept, lambda accepted: accepted[0].close())
     udp = socket.socket(type=socket.SOCK_DGRAM)
     udp.bind((_LOOPBACK, 0))
     selector = selectors.DefaultSelector()

@@ -36,6 +36,7 @@ from vthreads._core.descriptors import (
     before_receiving,
     note_sending,
     reactor_of,
+    take_duplicate,
     wait_fd,
     wait_fds,
 )
@@ -111,6 +112,7 @@ __all__ = [
     "before_receiving",
     "note_sending",
     "reactor_of",
+    "take_duplicate",
     "wait_fd",
     "wait_fds",
     # Cancellation and preemption.

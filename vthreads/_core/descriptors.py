@@ -62,6 +62,11 @@ class Duplicate:
         self._shared.release()
 
 
+def take_duplicate(waiter: FileWaiter) -> Duplicate | None:
+    """What the call must go on with, if its one descriptor has been closed during the wait."""
+    return Duplicate(waiter.replacements.pop()) if waiter.replacements else None
+
+
 class _PlatformReactor:
     """It only lists the platform threads' waits, since each of them polls for itself."""
 
@@ -94,12 +99,11 @@ def wait_fd(fd: int, events: int, deadline: float | None, on: object) -> Duplica
         reactor.add(fd, events, waiter)
         outcome = waiter.wait(deadline) is not None
     except BaseException:
-        while waiter.replacements:  # Otherwise the traceback would keep the file open.
-            waiter.replacements.pop().release()
+        take_duplicate(waiter)  # Otherwise the traceback would keep the file open.
         raise
     finally:
         reactor.remove(fd, events, waiter)
-    return Duplicate(waiter.replacements.pop()) if waiter.replacements else outcome
+    return take_duplicate(waiter) or outcome
 
 
 @atomic

@@ -49,9 +49,8 @@ class _Queue(Protocol):
 Answer = TypeVar("Answer", bound=Sequence[object])
 _select: Callable[..., Sequence[list[object]]] = unpatched.select.select
 _polling: set[int] = set()  # It has the id of each poll object that a thread is parked in.
-_compensated: set[int] = (
-    set()
-)  # It has each epoll descriptor that watches one of the kernel's files.
+_compensated: set[int] = set()  # It has each epoll descriptor that watches a file of the kernel's.
+_SELECT_EVENTS = READ, WRITE, URGENT
 _SLICE = 0.05  # A compensated wait looks for an interrupt this often.
 _LONGEST = 9_223_372_036  # CPython counts nanoseconds in 64 bits, which hold this many seconds.
 # From 3.15 `poll` calls `ppoll`, whose timeout is not a C int of milliseconds.
@@ -108,7 +107,7 @@ def _repeat(
 ) -> Answer:
     """Make the rest of a call that has found nothing ready so far."""
     deadline = None if seconds is None else monotonic() + seconds
-    can_park = not any(_is_kernel_file(fd, events) for fd, events in files.items())
+    can_park = not any(map(_is_kernel_file, files, files.values()))
     while can_park:
         wait_fds(files, deadline, on)
         answer = ask(0)
@@ -129,17 +128,22 @@ def select(
     if not _parks() or not (seconds is None or 0 < seconds <= _LONGEST):
         return _select(readers, writers, urgent, timeout)
     given: list[list[Any]] = [
-        each if type(each) is list else list(each) for each in (readers, writers, urgent)
+        readers if type(readers) is list else list(readers),
+        writers if type(writers) is list else list(writers),
+        urgent if type(urgent) is list else list(urgent),
     ]
     answer = _select(*given, 0)
     if any(answer):
         return answer
-    groups = [[(f if isinstance(f, int) else f.fileno(), f) for f in group] for group in given]
-    numbers = [[fd for fd, _ in group] for group in groups]
     files: dict[int, int] = {}
-    for group, events in zip(numbers, (READ, WRITE, URGENT), strict=True):
-        for fd in group:
+    numbers: tuple[list[int], ...] = [], [], []
+    listed: list[tuple[int, int, object]] = []  # Each file has its list's index and its descriptor.
+    for index, events in enumerate(_SELECT_EVENTS):
+        for file in given[index]:
+            fd = file if isinstance(file, int) else file.fileno()
             files[fd] = files.get(fd, 0) | events
+            numbers[index].append(fd)
+            listed.append((index, fd, file))
 
     def ask(seconds: float) -> tuple[list[object], ...]:
         try:
@@ -148,10 +152,14 @@ def select(
             if error.errno != errno.EBADF:
                 raise
             # A descriptor that is closed during the call counts as ready, as in the kernel.
-            kinds = zip(numbers, (READ, WRITE, URGENT), strict=True)
+            kinds = zip(numbers, _SELECT_EVENTS, strict=True)
             ready = [[fd for fd in group if is_ready(fd, events)] for group, events in kinds]
-        pairs = zip(groups, map(set, ready), strict=True)
-        return tuple([file for fd, file in group if fd in found] for group, found in pairs)
+        found = tuple(map(set, ready))
+        answer: tuple[list[object], ...] = [], [], []
+        for index, fd, file in listed:
+            if fd in found[index]:
+                answer[index].append(file)
+        return answer
 
     return _repeat(ask, files, seconds, "select")
 

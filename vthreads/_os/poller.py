@@ -95,6 +95,7 @@ if sys.platform == "linux":
             self.bell = Bell()
             self._epoll = select.epoll()
             self._epoll.register(self.bell.fd, READ)
+            self.epoll_fd = self._epoll.fileno()
             self._pollfd = (ctypes.c_int * 2)(self._epoll.fileno(), READ | READ << 16)
 
         def fileno(self) -> int:

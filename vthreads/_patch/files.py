@@ -3,10 +3,12 @@
 import io
 import os
 import sys
+from functools import partial
 
 from vthreads._cpython.patching import rebind, replace, wrap
 from vthreads._io.files import buffered, os_calls, raw_files
 from vthreads._io.net import sendfile
+from vthreads._speedups import fast_paths
 
 _READING = ("read", "read1", "readinto", "readinto1", "peek")
 _LINES = ("readline", "__next__")
@@ -35,7 +37,9 @@ def install(all_files: bool) -> None:
     if not all_files:
         return
 
-    for name in ("read", "pread", "readv", "preadv", "write", "writev"):
+    replace(os, "read", fast_paths.instead_of(os_calls.read, "read"))
+    wrap(os, "write", partial(os_calls.directly, "write", os_calls.write))
+    for name in ("pread", "readv", "preadv", "writev"):
         replace(os, name, getattr(os_calls, name))
     replace(os, "sendfile", sendfile.os_sendfile)
     replace(os, "open", os_calls.open_)
@@ -50,5 +54,6 @@ def install(all_files: bool) -> None:
     wrap(io.BufferedReader, "read", raw_files.read_small_file)
     wrap(io.BufferedReader, "close", raw_files.close_small_file)
     replace(io.FileIO, "__init__", raw_files.init)
-    for name in ("read", "readall", "readinto", "write", "close"):
+    wrap(io.FileIO, "write", partial(os_calls.directly, "write", raw_files.write))
+    for name in ("read", "readall", "readinto", "close"):
         replace(io.FileIO, name, getattr(raw_files, name))

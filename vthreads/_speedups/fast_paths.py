@@ -5,6 +5,7 @@ C anyway are replaced outright, which saves a quarter of their time.
 """
 
 import functools
+import io
 import queue
 import sys
 import threading
@@ -15,11 +16,11 @@ from typing import TypeVar, cast
 
 from vthreads import _native
 from vthreads._concurrent import channel
-from vthreads._core import lifecycle
+from vthreads._core import FileWaiter, lifecycle, take_duplicate, wait_fd, wait_fds
 from vthreads._cpython import fast_wrappers, patching
 from vthreads._cpython.fast_wrappers import add_fast_path, copy_of
 from vthreads._cpython.threads import INHERITS_CONTEXT
-from vthreads._io.files import buffered, pace
+from vthreads._io.files import buffered, descriptors, pace
 from vthreads._io.net import socket_modes, transfer
 from vthreads._speedups import scheduler
 from vthreads._sync import condition, waits
@@ -35,6 +36,7 @@ _OBJECTS: dict[str, object] = {
     "Channel": channel.Channel,
     "Condition": threading.Condition,
     "Empty": queue.Empty,
+    "FileWaiter": FileWaiter,
     "Full": queue.Full,
     "Guard": buffered.Guard,
     "Lock": Lock,
@@ -52,17 +54,25 @@ _OBJECTS: dict[str, object] = {
     "always_inherited": inheritance.always_inherited,
     "append": deque.append,
     "deque": deque,
+    "file_number": io.FileIO.fileno,
     "fileno": socket_modes.fileno,
+    "is_writable": io.FileIO.writable,
+    "new_guard": buffered._new_guard,
     "popleft": deque.popleft,
     "queue_get": queue.Queue._get,
     "queue_put": queue.Queue._put,
     "queue_size": queue.Queue._qsize,
+    "read": descriptors.read,
+    "receive_later": transfer.receive_later,
     "run_thread": launch._run,
     "run_with": spawning._run_with if INHERITS_CONTEXT else None,
     "send_rest": transfer.send_rest,
+    "socket_modes": socket_modes,
+    "take_duplicate": take_duplicate,
     "take_early_interrupt": launch.take_early_interrupt,
     "threading": threading,
     "timeout_in_c": socket_modes.timeout_in_c,
+    "wait_fds": wait_fds,
 }
 _WRAPPED: dict[Callable[..., object], str] = {
     BaseLock.acquire: "acquire",
@@ -77,6 +87,8 @@ _WRAPPED: dict[Callable[..., object], str] = {
     spawning.spawn: "spawn",
     transfer.send: "send",
     transfer.sendall: "sendall",
+    wait_fd: "wait_fd",
+    wait_fds: "wait_fds",
     waits.sleep: "sleep",
     waits.yield_now: "yield_now",
 }

@@ -28,7 +28,7 @@ from vthreads._os import unpatched
 from vthreads._os.unpatched import monotonic
 
 # These are the keys of a lock's state. The lot is there so that two first waiters agree on one.
-_HOLDER, _LOT = 0, 1
+HOLDER, _LOT = 0, 1
 _GRACE, _LONGEST_GRACE = 0.05, 1.0
 _PATIENCE = 0.001  # A waiter that has been losing for this long is handed the lock.
 RECHECK = 0.05  # This is how often to look when a wake-up may never come.
@@ -83,20 +83,20 @@ class BaseLock(metaclass=_AlsoNative):
 
     @atomic_step
     def locked(self) -> bool:
-        return _HOLDER in self._state
+        return HOLDER in self._state
 
     def _holder(self) -> Task | None:
         """The thread that took the lock."""
-        return self._state.get(_HOLDER)
+        return self._state.get(HOLDER)
 
     @atomic_step
     def _take(self, task: Task) -> bool:
         state = self._state
-        return _HOLDER not in state and state.setdefault(_HOLDER, task) is task
+        return HOLDER not in state and state.setdefault(HOLDER, task) is task
 
     def _drop(self) -> None:
         try:
-            del self._state[_HOLDER]
+            del self._state[HOLDER]
         except KeyError:
             raise RuntimeError("release unlocked lock") from None
 
@@ -111,7 +111,7 @@ class BaseLock(metaclass=_AlsoNative):
         if self._waiters:
             return self._release_slowly()
         try:
-            del self._state[_HOLDER]
+            del self._state[HOLDER]
             if self._waiters:  # The first one has come just now.
                 self._wake_next()
         except KeyError:
@@ -125,7 +125,7 @@ class BaseLock(metaclass=_AlsoNative):
     # These are the contended paths.
 
     def _is_taken(self) -> bool:
-        return _HOLDER in self._state
+        return HOLDER in self._state
 
     def _recheck(self) -> float | None:
         """How often a waiter must look for itself, if a release may come without a wake-up."""
@@ -263,14 +263,14 @@ class ReentrantLock(BaseLock):
         task = current_task()
         if self._take(task):
             return True
-        if self._state.get(_HOLDER) is task:
+        if self._state.get(HOLDER) is task:
             self._depth += 1
             return True
         return deadline != 0 and self._acquire_slowly(deadline)
 
     @atomic_step
     def release(self, kind: object = None, error: object = None, traceback: object = None) -> None:
-        if self._state.get(_HOLDER) is not current_task():
+        if self._state.get(HOLDER) is not current_task():
             raise RuntimeError("cannot release un-acquired lock")
         if self._depth:
             self._depth -= 1
@@ -288,7 +288,7 @@ class ReentrantLock(BaseLock):
 
     @atomic_step
     def _is_owned(self) -> bool:
-        return self._state.get(_HOLDER) is current_task()
+        return self._state.get(HOLDER) is current_task()
 
     @atomic
     def _release_save(self) -> tuple[int, int]:

@@ -49,10 +49,11 @@ class _Crowd(dict[tuple[int, FileWaiter], None]):
 
 
 class Reactor:
-    __slots__ = ("poller", "sent_on", "table")
+    __slots__ = ("epoll", "poller", "sent_on", "table")
 
     def __init__(self) -> None:
         self.poller = poller.new_poller()
+        self.epoll: int = getattr(self.poller, "epoll_fd", -1)  # The C fast path arms this itself.
         # This lists each descriptor's waiters, with the events that they want.
         self.table: dict[int, list[tuple[int, FileWaiter]] | _Crowd] = {}
         self.sent_on = -1  # The running task has just written to this socket.

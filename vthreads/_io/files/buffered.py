@@ -20,11 +20,20 @@ from stat import S_ISREG
 from typing import Any, TypeVar
 
 from vthreads._config import FREE_THREADED
-from vthreads._core import Pinned, TaskState, atomic, current_host, lifecycle, runtime
+from vthreads._core import (
+    Pinned,
+    Task,
+    TaskState,
+    atomic,
+    atomic_step,
+    current_host,
+    lifecycle,
+    runtime,
+)
 from vthreads._cpython import retype
 from vthreads._cpython.fast_wrappers import direct_call
 from vthreads._os.unpatched import gc, os
-from vthreads._sync.lock import ReentrantLock
+from vthreads._sync.lock import HOLDER, ReentrantLock
 
 T = TypeVar("T")
 
@@ -40,10 +49,26 @@ _unguarded: type = BufferedReader
 
 
 class Guard(ReentrantLock):
-    __slots__ = ("lines", "stream")
+    __slots__ = ("entrant", "lines", "stream")
 
-    lines: int  # It counts the lines read, once there are any.
-    stream: "weakref.ref[object]"
+    def __init__(self, stream: object) -> None:
+        self._state, self._waiters, self._depth = {}, None, 0
+        self.stream = weakref.ref(stream)
+        self.lines = 0  # It counts the lines read.
+        self.entrant: Task | None = None  # The C has let this task in without taking the lock.
+
+    @atomic_step
+    def _take(self, task: Task) -> bool:
+        taken = self.entrant is not task and ReentrantLock._take(self, task)
+        if self.entrant is not None:
+            self._pass_to_entrant()
+        return taken and self._state.get(HOLDER) is task
+
+    @atomic
+    def _pass_to_entrant(self) -> None:
+        """There are entrants only with the GIL, and no other thread runs during these steps."""
+        if self.entrant is not None:
+            self._state[HOLDER], self.entrant = self.entrant, None
 
     @atomic
     def _acquire_slowly(self, deadline: float | None) -> bool:
@@ -68,9 +93,7 @@ def _renew(stream: object) -> None:
 
 
 def _new_guard(stream: object) -> Guard:
-    new = Guard()
-    new.stream = weakref.ref(stream)
-    guard: Guard = stream.__dict__.setdefault(GUARD, new)
+    guard: Guard = stream.__dict__.setdefault(GUARD, Guard(stream))
     return guard
 
 
@@ -83,8 +106,8 @@ def guarded(method: Callable[..., T], counts_lines: bool = False) -> Callable[..
             with guard:
                 result = method(stream, *args) if args else method(stream)
                 if counts_lines:
-                    guard.lines = lines = getattr(guard, "lines", 0) + 1
-                    if lines == _ENOUGH_LINES:
+                    guard.lines += 1
+                    if guard.lines == _ENOUGH_LINES:
                         _drop_guard(stream, guard)
                 return result
         except BaseException:

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from vthreads._core import atomic, blocking_unbounded, current_host
 from vthreads._cpython.buffers import view_of
+from vthreads._cpython.fast_wrappers import direct_call
+from vthreads._io.calls import Call
 from vthreads._io.files import descriptors, pace
 from vthreads._io.files.descriptors import read_into
 from vthreads._io.net import connections
@@ -36,8 +38,8 @@ def size_of(buffers: Sequence[ReadableBuffer], *, writable: bool) -> int:
     return sum(view.nbytes for view in views) if valid else 0
 
 
-def ordinary(*numbers: object) -> bool:
-    return all(type(number) is int and 0 <= number < 1 << 62 for number in numbers)
+def ordinary(number: object) -> bool:
+    return type(number) is int and 0 <= number < 1 << 62
 
 
 def _is_fd(fd: object) -> bool:
@@ -58,6 +60,12 @@ def before_close(fd: object) -> None:
         descriptors.before_close(fd)
 
 
+def directly(kind: str, python: Call, original: Call) -> Call:
+    """`python`, which wraps a write; but C tries the direct call `kind` unless the data is huge."""
+    attempt = direct_call(kind, original, python, pace.transfers)
+    return direct_call("if_small", attempt, python, 1, descriptors.HUGE, ())
+
+
 def read(fd: int, size: int, /) -> bytes:
     host = current_host()
     if host.cooperative and _is_fd(fd) and ordinary(size) and size:
@@ -67,7 +75,7 @@ def read(fd: int, size: int, /) -> bytes:
 
 def pread(fd: int, size: int, offset: int, /) -> bytes:
     host = current_host()
-    if host.is_carrier and _is_fd(fd) and ordinary(size, offset) and size:
+    if host.is_carrier and _is_fd(fd) and ordinary(size) and ordinary(offset) and size:
         return descriptors.read(fd, min(size, LARGEST_READ), offset)
     return _pread(fd, size, offset)
 
@@ -113,7 +121,7 @@ def write_at(original: Callable[..., int]) -> Callable[..., int]:
         size = size_of(data if type(data) in (list, tuple) else [data], writable=False)
         return descriptors.paced(fd if _is_fd(fd) else -1, size, original, fd, data, *args)
 
-    return call
+    return directly("if_quick", call, original)
 
 
 def open_(path: StrOrBytesPath, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:

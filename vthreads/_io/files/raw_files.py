@@ -26,6 +26,7 @@ from vthreads._core import (
     postpone,
     raise_later,
 )
+from vthreads._cpython.fast_wrappers import direct_call
 from vthreads._errors import Interrupted
 from vthreads._io.files import buffered, descriptors
 from vthreads._io.files.descriptors import HUGE, read_into
@@ -50,11 +51,10 @@ SIZE = "_vthreads_size"  # This attribute has a regular file's size when a virtu
 _init, _close, _fileno = FileIO.__init__, FileIO.close, FileIO.fileno
 _readable, _writable = FileIO.readable, FileIO.writable
 _read, _readall, _readinto, _write = FileIO.read, FileIO.readall, FileIO.readinto, FileIO.write
-_close_reader = BufferedReader.close
+_read_reader, _close_reader = BufferedReader.read, BufferedReader.close
 _is_closed, _closes_fd = (vars(FileIO)[name].__get__ for name in ("closed", "closefd"))
-_PLAIN = cast(
-    "type[_File]", FileIO
-)  # A subclass may override the methods that the short paths skip.
+# A subclass may override the methods that the short paths skip.
+_PLAIN = cast("type[_File]", FileIO)
 _KIND = 0o170000  # These bits of a mode give the kind of file.
 _STREAM_CHUNK = 1 << 16
 _PAGE = 4096  # Every real page size is a multiple of this.
@@ -283,7 +283,7 @@ def read_small_file(guarded: Callable[..., object]) -> Callable[..., object]:
                 raw.seek(-len(data), os.SEEK_CUR)
         return guarded(stream, *args)
 
-    return read
+    return direct_call("guarded", _read_reader, read, False)
 
 
 def close_small_file(guarded: Callable[..., object]) -> Callable[..., object]:
@@ -293,4 +293,4 @@ def close_small_file(guarded: Callable[..., object]) -> Callable[..., object]:
             return _close_reader(stream)
         return guarded(stream)
 
-    return close
+    return direct_call("guarded", _close_reader, close, False)

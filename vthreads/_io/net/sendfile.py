@@ -54,7 +54,8 @@ def _copy(out_fd: int, in_fd: int, start: int, count: int, moves_position: bool)
 def os_sendfile(*args: Any, **kwargs: object) -> int:
     if sys.platform == "linux" and len(args) == 4 and not kwargs and current_host().is_carrier:
         out_fd, in_fd, offset, count = args
-        if os_calls.ordinary(out_fd, in_fd, 0 if offset is None else offset, count) and count:
+        numbers = out_fd, in_fd, 0 if offset is None else offset, count
+        if all(map(os_calls.ordinary, numbers)) and count:
             status = os.fstat(in_fd)
             if S_ISREG(status.st_mode) and status.st_size and S_ISSOCK(os.fstat(out_fd).st_mode):
                 start = os.lseek(in_fd, 0, os.SEEK_CUR) if offset is None else offset

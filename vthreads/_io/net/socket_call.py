@@ -10,7 +10,7 @@ import errno
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from vthreads._core import Duplicate, FileWaiter, Host, atomic, reactor_of
+from vthreads._core import FileWaiter, Host, atomic, reactor_of, take_duplicate
 from vthreads._cpython.socket_alias import Alias, borrow, give_back
 from vthreads._io.net import socket_modes
 from vthreads._io.net.socket_modes import fileno, timeout_in_c, timeout_of
@@ -73,8 +73,12 @@ def repeat(
     alias: Alias | None,
     attempt: Callable[..., T],
     args: tuple[object, ...],
+    earlier: FileWaiter | None = None,
 ) -> T:
-    """Make the rest of a call whose first attempt has failed. With no `alias` it borrows one."""
+    """Make the rest of a call whose first attempt has failed. With no `alias` it borrows one.
+
+    `earlier` is the call's first wait, if the C has made that.
+    """
     fd = fileno(sock)
     deadline = duplicate = None
     timeout = timeout_in_c(sock)
@@ -86,6 +90,10 @@ def repeat(
     elif socket_modes.kernel_timeouts_used:
         limit = socket_modes.kernel_timeout(fd, events)
         deadline = None if limit is None else monotonic() + limit
+    if earlier is not None:
+        timeout = deadline = earlier.deadline  # From here on, only the truth of `timeout` matters.
+        duplicate = take_duplicate(earlier)
+        fd = fd if duplicate is None else duplicate.fd
     reactor = reactor_of(host)
     try:
         while fd >= 0:
@@ -102,8 +110,7 @@ def repeat(
                 woken = True
             finally:
                 reactor.remove(fd, events, waiter)
-                if waiter.replacements:
-                    duplicate = Duplicate(waiter.replacements.pop())
+                if duplicate := take_duplicate(waiter) or duplicate:
                     fd = duplicate.fd
             if not woken:
                 raise TimeoutError("timed out") if timeout else error_of(errno.EAGAIN)

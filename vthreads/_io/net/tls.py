@@ -16,7 +16,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from vthreads._core import Host, current_host, wait_fd
+from vthreads._core import Host, before_receiving, current_host, note_sending, wait_fd
 from vthreads._cpython.socket_alias import Alias
 from vthreads._io.net.socket_call import error_of
 from vthreads._io.net.socket_lifetime import close_descriptor, take_descriptor
@@ -38,9 +38,7 @@ class _Held:
     def __init__(self) -> None:
         self.timeout: float | None = 0.0  # This is the user's timeout, while the one in C is 0.
         self.calls: list[Host] = []  # It has the host of each call in progress.
-        self.unclosed: list[
-            int
-        ] = []  # It has the descriptor from `close` until the last call ends.
+        self.unclosed: list[int] = []  # It has the descriptor from `close` to the last call's end.
         self.gone = False  # Once this is true, the descriptor's number may be another file's.
         self.alias: Alias | None = None  # It stands in for the socket once that is closed.
 
@@ -166,6 +164,10 @@ def parking(method: _Method, operation: str | None, module: ModuleType) -> _Meth
                 held.timeout = timeout
                 _set_timeout_in_c(sock, 0)
             deadline = monotonic() + timeout if timeout else None
+            if operation == "write":
+                note_sending(host, fd)
+            elif timeout != 0:
+                before_receiving(host, fd)
             uses_alias = False
             while fd >= 0 and not held.gone:
                 try:

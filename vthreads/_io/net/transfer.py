@@ -5,8 +5,8 @@ A socket with no timeout promises more than one attempt gives: a send sends ever
 `MSG_WAITALL` fills the buffer.
 
 `recv`, `recv_into`, `send` and `sendall` carry nearly all traffic, so their common case has a short
-path. A reply is seldom there just after a send, so on a busy carrier the
-others go first. That is far cheaper than a failed read and a park, and under load it saves both.
+path. A reply is seldom there just after a send, so on a busy carrier other threads run first. That
+is far cheaper than a failed read and a park, and under load it saves both.
 """
 
 import _socket
@@ -15,6 +15,7 @@ from operator import index
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from vthreads._core import (
+    FileWaiter,
     Host,
     before_receiving,
     blocking_unbounded,
@@ -145,6 +146,12 @@ def recv_later(sock: Socket, size: int, flags: int) -> bytes:
 
 def recv_into_later(sock: Socket, buffer: "Buffer", nbytes: int, flags: int) -> int:
     return repeat(current_host(), sock, READ, None, _recv_into, (buffer, nbytes, _DONTWAIT))
+
+
+def receive_later(earlier: FileWaiter, sock: Socket, *args: object) -> object:
+    """The rest of a `recv` or `recv_into` whose first wait has not led to any data."""
+    method = _recv if len(args) == 1 else _recv_into
+    return repeat(current_host(), sock, READ, None, method, (*args, _DONTWAIT), earlier)
 
 
 def recv(sock: Socket, size: int, flags: int = 0, /) -> bytes:
@@ -287,6 +294,8 @@ def sendto(sock: Socket, /, *args: Any) -> int:
     address = resolved(sock, args[-1])
     if _stays_in_c(host, sock, flags & _DONTWAIT):
         return _sendto(sock, data, flags, address)
+    if type_of(sock) == _socket.SOCK_DGRAM and family_of(sock) != _socket.AF_UNIX:
+        return call(host, sock, WRITE, _sendto, data, flags | _DONTWAIT, address)  # It goes whole.
     sending = _Sending((data,), flags)
     return _transmit_to(host, sock, sending, _sendto, data, flags | _DONTWAIT, address)
 

@@ -22,10 +22,12 @@
     X(Host, ready) X(Host, sleeping) X(Host, state) X(Host, task) \
     X(Carrier, hub) X(Carrier, hub_due) X(Carrier, idle_task) X(Carrier, idle_workers) \
     X(Carrier, mounted_at) X(Carrier, pool) X(Carrier, queues) X(Carrier, reactor) \
-    X(Carrier, registry) X(Carrier, timers) X(Carrier, keeps_children) X(Reactor, sent_on) \
+    X(Carrier, registry) X(Carrier, timers) X(Carrier, keeps_children) \
+    X(Reactor, epoll) X(Reactor, sent_on) X(Reactor, table) \
     X(RunQueues, preempted) X(RunQueues, unstarted) X(RunQueues, yielded) \
     X(Waiter, deadline) X(Waiter, host) X(Waiter, on) X(Waiter, ticket) X(Waiter, value) \
-    X(BaseLock, _state) X(BaseLock, _waiters) X(ReentrantLock, _depth) X(Guard, lines) \
+    X(BaseLock, _state) X(BaseLock, _waiters) X(ReentrantLock, _depth) \
+    X(Guard, entrant) X(Guard, lines) \
     X(Channel, _buffer) X(Channel, _capacity) X(Channel, _closed) X(Channel, _lock) \
     X(Channel, _receivers) X(Channel, _senders) X(Sender, item) X(Pace, owed)
 
@@ -39,7 +41,9 @@
     X(threading) X(run_thread) X(run_with) X(take_early_interrupt) \
     X(queue_put) X(queue_get) X(queue_size) X(fileno) X(timeout_in_c) X(send_rest) \
     X(always_inherited) X(MARK) X(BRIEF) X(DONE) X(nothing) X(Dummy) X(sweep_dead_locals) \
-    X(Empty) X(Full) X(Semaphore) X(BoundedSemaphore) X(SLOW) \
+    X(Empty) X(Full) X(Semaphore) X(BoundedSemaphore) X(SLOW) X(FileWaiter) \
+    X(take_duplicate) X(socket_modes) X(receive_later) X(read) X(is_writable) X(file_number) \
+    X(new_guard) X(wait_fds) \
     X(USUAL_ENVIRONMENT) X(USUAL_MODE)
 
 /* The names of other attributes. */
@@ -50,7 +54,8 @@
     X(is_shutdown) X(item) X(maxsize) X(not_empty) X(not_full) X(open) X(queue) \
     X(quota) X(release) X(gr_context) X(gr_frame) X(wake_joiners) X(mount) X(unmount) \
     X(start) X(unfinished_tasks) X(wake) \
-    X(_cond) X(_value) X(_initial_value) X(ended_late) X(timeout) X(_timeout)
+    X(_cond) X(_value) X(_initial_value) X(ended_late) X(timeout) X(_timeout) \
+    X(replacements) X(kernel_timeouts_used) X(_vthreads_size) X(_vthreads_tls)
 
 /* Each fast path, with its number of arguments and the hosts on which it runs. */
 #define PATHS(X) \
@@ -62,11 +67,12 @@
     X(semaphore_acquire, 3, WAKER) X(semaphore_release, 2, WAKER) X(ident, 0, ANY_HOST) \
     X(queue_put, 4, WAKER) X(queue_get, 3, WAKER) \
     X(channel_send, 3, WAKER) X(channel_receive, 2, WAKER) \
-    X(recv, 3, CARRIER) X(recv_into, 4, CARRIER) X(send, 3, CARRIER) X(sendall, 3, CARRIER)
+    X(recv, 3, CARRIER) X(recv_into, 4, CARRIER) X(send, 3, CARRIER) X(sendall, 3, CARRIER) \
+    X(wait_fd, 4, CARRIER) X(wait_fds, 3, CARRIER) X(read, 2, CARRIER)
 
 /* Each kind of direct call. See `direct.c`. */
 #define DIRECT_CALLS(X) \
-    X(if_small) X(if_quick) X(simple_put) X(simple_get) X(guarded)
+    X(if_small) X(if_quick) X(simple_put) X(simple_get) X(guarded) X(write)
 
 #define X(class, name) PyMemberDef class##_##name;
 extern struct Fields { FIELDS(X) } field;
@@ -238,6 +244,16 @@ PyObject *spin(PyObject *module, PyObject *seconds);
 
 /* uncounted.c */
 PyObject *hold_parked(PyObject *module, PyObject *args);
+
+/* descriptor.c */
+PyObject *watch(const Caller *caller, PyObject *fd, int events, PyObject *on);
+bool is_replaced(PyObject *waiter);
+int stop_watching(const Caller *caller, PyObject *fd, int events, PyObject *waiter);
+PyObject *wait_fd(const Caller *caller, PyObject *fd, int events, PyObject *deadline, PyObject *on);
+
+/* socket.c */
+#define MOST_BYTES (256 * 1024) /* An attempt that moves no more than this keeps the GIL. */
+bool get_bytes(PyObject *object, Py_buffer *view, int flags);
 
 /* direct.c */
 PyObject *call_original(const Call *call);

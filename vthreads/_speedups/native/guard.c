@@ -5,15 +5,29 @@
 
 /* Count a line. Return 0, having done nothing, for the one after which the guard may be dropped. */
 static int count_line(PyObject *guard) {
-    PyObject *before = PEEK(guard, Guard_lines);
-    Owned lines = PyNumber_Add(before ? before : the.zero, the.one);
+    Owned lines = PyNumber_Add(PEEK(guard, Guard_lines), the.one);
     if (!lines || lines == the.ENOUGH_LINES) /* Equal small ints are the same object. */
         return lines ? 0 : -1;
     SET(guard, Guard_lines, lines);
     return 1;
 }
 
-static int release(const Caller *caller, PyObject *guard) {
+/* With the GIL, a guard that has never been contended is entered by one store, which halves the
+   cost of a small write. `Guard._take` makes the entrant its holder if anyone else wants it. */
+static int enter(const Caller *caller, PyObject *guard) {
+    if (PEEK(guard, Guard_entrant) != Py_None)
+        return 0;
+    if (!HAS_GIL || PyDict_GET_SIZE(PEEK(guard, BaseLock__state)))
+        return take(guard, caller->task);
+    SET(guard, Guard_entrant, caller->task);
+    return 1;
+}
+
+static int leave(const Caller *caller, PyObject *guard) {
+    if (PEEK(guard, Guard_entrant) == caller->task) {
+        SET(guard, Guard_entrant, Py_None);
+        return 0;
+    }
     int outer = enter_section(caller->state);
     int released = PyErr_Occurred() ? 0 : unlock_reentrant(guard, caller->task);
     if (!released)
@@ -28,15 +42,19 @@ PyObject *direct_guarded(const Call *call) {
         return DECLINED;
     bool counts_lines = PyTuple_GET_ITEM(call->settings, 0) == Py_True;
     Owned guard = PyObject_GetAttr(call->args[0], name._vthreads_guard);
+    if (guard == Py_None && call->count > 1) /* Reading a small file whole needs no guard. */
+        Py_SETREF(guard, PyObject_CallOneArg(the.new_guard, call->args[0]));
     Caller caller;
     if (!guard)
         return NULL;
     if (!IS(guard, Guard) || !find_caller(&caller, ANY_HOST))
         return DECLINED;
-    int taken = take(guard, caller.task);
-    int may_call = taken > 0 && counts_lines ? count_line(guard) : taken;
+    /* A stream's methods call each other: `close` calls `flush`. */
+    bool is_inside = PEEK(guard, Guard_entrant) == caller.task;
+    int entered = is_inside ? 0 : enter(&caller, guard);
+    int may_call = entered > 0 && counts_lines ? count_line(guard) : entered + is_inside;
     PyObject *result = may_call < 0 ? NULL : may_call ? call_original(call) : DECLINED;
-    if (taken > 0 && release(&caller, guard) < 0)
+    if (entered > 0 && leave(&caller, guard) < 0)
         Py_CLEAR(result);
     forget_caller(&caller);
     return result;

@@ -1,36 +1,49 @@
-/* The first attempt of `recv`, `recv_into`, `send` and `sendall`. Parking is left to the Python.
-
-   An attempt never waits and moves a bounded number of bytes, so it keeps the GIL. */
+/* `recv` and `recv_into` up to the attempt after their first wait, and the first attempt of `send`
+   and `sendall`. The Python makes the rest of a longer call. */
 #include "fast.h"
-#include <errno.h>
+#include <poll.h>
 #include <sys/socket.h>
 
-#define MOST_BYTES (256 * 1024)
+/* What a call needs to know of its socket. Both fields are owned, or NULL. */
+typedef struct {
+    PyObject *fd, *timeout;
+} Socket;
 
-/* The descriptor of a blocking socket. For anything else it gives NULL, with no exception. */
-static PyObject *descriptor_of(PyObject *sock, PyObject *flags) {
-    Owned timeout = flags == the.zero ? PyObject_CallOneArg(the.timeout_in_c, sock) : NULL;
-    bool blocks = timeout && (timeout == Py_None || PyFloat_AS_DOUBLE(timeout) != 0);
-    PyObject *fd = blocks ? PyObject_CallOneArg(the.fileno, sock) : NULL;
-    if (!fd)
-        PyErr_Clear();
-    return fd;
+static void close_socket(Socket *socket) {
+    Py_CLEAR(socket->fd);
+    Py_CLEAR(socket->timeout);
 }
 
-/* `before_receiving`. Return the descriptor, which is -1 if the Python must make the call. */
-static int prepare_to_receive(const Caller *caller, PyObject *sock, PyObject *flags) {
-    Owned fd = descriptor_of(sock, flags);
-    if (!fd)
-        return -1;
+static bool blocks(const Socket *socket) {
+    return socket->timeout == Py_None || PyFloat_AS_DOUBLE(socket->timeout) != 0;
+}
+
+/* Whether some socket may wait otherwise than its timeout says. See `socket_modes.py`. */
+static bool has_kernel_modes(void) {
+    Owned are_used = PyObject_GetAttr(the.socket_modes, name.kernel_timeouts_used);
+    return are_used != Py_False;
+}
+
+/* Return false if the Python must make the call, as it must where TLS holds the timeout at 0. */
+static bool open_socket(PyObject *sock, PyObject *flags, Socket *socket) {
+    socket->timeout = flags == the.zero ? PyObject_CallOneArg(the.timeout_in_c, sock) : NULL;
+    socket->fd = socket->timeout ? PyObject_CallOneArg(the.fileno, sock) : NULL;
+    if (socket->fd && size_from(socket->fd) >= 0)
+        return blocks(socket) ||
+               !(has_kernel_modes() || PyObject_HasAttr(sock, name._vthreads_tls));
+    PyErr_Clear();
+    return false;
+}
+
+/* `before_receiving`. Return 1 if other threads have had a turn. */
+static int yield_for_reply(const Caller *caller, PyObject *fd) {
     PyObject *carrier = caller->carrier, *reactor = PEEK(carrier, Carrier_reactor);
     PyObject *yielded = PEEK(PEEK(carrier, Carrier_queues), RunQueues_yielded);
-    int number = PyLong_AsLong(fd);
-    bool just_sent = number == PyLong_AsLong(PEEK(reactor, Reactor_sent_on));
+    bool just_sent = size_from(fd) == size_from(PEEK(reactor, Reactor_sent_on));
     SET(reactor, Reactor_sent_on, the.minus_one);
     if (!just_sent || !(Py_SIZE(PEEK(carrier, Host_ready)) || Py_SIZE(yielded)))
-        return number;
-    /* The socket may be closed during the others' turn, so this looks again. */
-    return yield_to(caller, yielded) < 0 ? -1 : prepare_to_receive(caller, sock, flags);
+        return 0;
+    return yield_to(caller, yielded) < 0 ? -1 : 1;
 }
 
 static PyObject *after_failure(PyObject *if_not_ready) {
@@ -40,7 +53,7 @@ static PyObject *after_failure(PyObject *if_not_ready) {
 }
 
 /* Only these types give their bytes without running users' code. */
-static bool get_bytes(PyObject *object, Py_buffer *view, int flags) {
+bool get_bytes(PyObject *object, Py_buffer *view, int flags) {
     if (!PyBytes_CheckExact(object) && !PyByteArray_CheckExact(object) &&
         !PyMemoryView_Check(object))
         return false;
@@ -50,11 +63,13 @@ static bool get_bytes(PyObject *object, Py_buffer *view, int flags) {
     return false;
 }
 
-PyObject *fast_recv(const Caller *caller, PyObject *const *args) {
+/* An attempt gives `UNFINISHED` if there is nothing to receive. */
+typedef PyObject *Attempt(int fd, PyObject *const *args);
+
+static PyObject *try_recv(int fd, PyObject *const *args) {
     Py_ssize_t size = size_from(args[1]);
-    int fd = 0 < size && size <= MOST_BYTES ? prepare_to_receive(caller, args[0], args[2]) : -1;
-    if (fd < 0)
-        return PyErr_Occurred() ? NULL : DECLINED;
+    if (size <= 0 || size > MOST_BYTES)
+        return DECLINED;
     Owned data = PyBytes_FromStringAndSize(NULL, size);
     if (!data)
         return NULL;
@@ -64,10 +79,7 @@ PyObject *fast_recv(const Caller *caller, PyObject *const *args) {
     return _PyBytes_Resize(&data, count) < 0 ? NULL : Py_NewRef(data);
 }
 
-PyObject *fast_recv_into(const Caller *caller, PyObject *const *args) {
-    int fd = prepare_to_receive(caller, args[0], args[3]);
-    if (fd < 0)
-        return PyErr_Occurred() ? NULL : DECLINED;
+static PyObject *try_recv_into(int fd, PyObject *const *args) {
     __attribute__((cleanup(PyBuffer_Release))) Py_buffer view = {0};
     Py_ssize_t size = size_from(args[2]);
     if (!get_bytes(args[1], &view, PyBUF_WRITABLE) || size < 0 || size > view.len)
@@ -76,14 +88,63 @@ PyObject *fast_recv_into(const Caller *caller, PyObject *const *args) {
     return count < 0 ? after_failure(the.unfinished) : PyLong_FromSsize_t(count);
 }
 
+/* The first round of `repeat`. `args` ends with the flags, which are at `last`. */
+static PyObject *wait_and_retry(const Caller *caller, const Socket *socket, Attempt *attempt,
+                                PyObject *const *args, int last) {
+    if (!is_timeout(socket->timeout) || (socket->timeout == Py_None && has_kernel_modes()))
+        return UNFINISHED;
+    Owned deadline = deadline_after(socket->timeout);
+    Owned waiter = deadline ? watch(caller, socket->fd, POLLIN, args[0]) : NULL;
+    if (!waiter)
+        return deadline ? UNFINISHED : NULL;
+    SET(waiter, Waiter_deadline, deadline);
+    /* Without the GIL, a `close` may have come since the attempt, and found no waiter. */
+    Owned fd = HAS_GIL ? Py_NewRef(socket->fd) : PyObject_CallOneArg(the.fileno, args[0]);
+    Owned value = size_from(fd) < 0 ? Py_NewRef(Py_None) : wait_for(caller, waiter, deadline);
+    Owned result = !value                                    ? NULL
+                   : value == Py_None || is_replaced(waiter) ? UNFINISHED
+                                                             : attempt(size_from(fd), args);
+    if (stop_watching(caller, socket->fd, POLLIN, waiter) < 0)
+        return NULL;
+    if (result != the.unfinished)
+        return Py_NewRef(result);
+    return PyObject_CallFunctionObjArgs(the.receive_later, waiter, args[0], args[1],
+                                        last > 2 ? args[2] : NULL, NULL);
+}
+
+static PyObject *receive(const Caller *caller, Attempt *attempt, PyObject *const *args, int last) {
+    __attribute__((cleanup(close_socket))) Socket socket = {0};
+    if (!open_socket(args[0], args[last], &socket))
+        return DECLINED;
+    int has_yielded = blocks(&socket) ? yield_for_reply(caller, socket.fd) : 0;
+    if (has_yielded) /* The socket may have been closed meanwhile, so this looks again. */
+        return has_yielded < 0 ? NULL : receive(caller, attempt, args, last);
+    Owned result = attempt(size_from(socket.fd), args);
+    if (result != the.unfinished)
+        return Py_XNewRef(result);
+    if (blocks(&socket))
+        return wait_and_retry(caller, &socket, attempt, args, last);
+    errno = EAGAIN;
+    return PyErr_SetFromErrno(PyExc_OSError);
+}
+
+PyObject *fast_recv(const Caller *caller, PyObject *const *args) {
+    return receive(caller, try_recv, args, 2);
+}
+
+PyObject *fast_recv_into(const Caller *caller, PyObject *const *args) {
+    return receive(caller, try_recv_into, args, 3);
+}
+
 /* Send all of the data and return its length, or else leave the rest to `send_rest`. */
 static PyObject *transmit(const Caller *caller, PyObject *const *args, PyObject *is_sendall) {
-    Owned fd = descriptor_of(args[0], args[2]);
+    __attribute__((cleanup(close_socket))) Socket socket = {0};
     __attribute__((cleanup(PyBuffer_Release))) Py_buffer view = {0};
-    if (!fd || !get_bytes(args[1], &view, PyBUF_SIMPLE))
+    if (!open_socket(args[0], args[2], &socket) || !blocks(&socket) ||
+        !get_bytes(args[1], &view, PyBUF_SIMPLE))
         return DECLINED;
-    SET(PEEK(caller->carrier, Carrier_reactor), Reactor_sent_on, fd);
-    ssize_t count = send(PyLong_AsLong(fd), view.buf, view.len, MSG_DONTWAIT);
+    SET(PEEK(caller->carrier, Carrier_reactor), Reactor_sent_on, socket.fd);
+    ssize_t count = send(size_from(socket.fd), view.buf, view.len, MSG_DONTWAIT);
     if (count < 0)
         return after_failure(the.declined);
     if (count < view.len)
