@@ -80,6 +80,26 @@ def test_a_quick_statement_waits_for_a_lock_off_its_carrier(alone, connect, comp
     assert writer.result(PATIENCE) == (1,)
 
 
+def test_a_block_commits_in_place_and_rolls_back_if_that_fails(alone, connect, compensated):
+    def insert(db, parent):
+        with db:
+            db.execute("INSERT INTO child VALUES (?)", (parent,))
+
+    def run():
+        with connect() as db:
+            db.executescript(
+                "PRAGMA foreign_keys = ON; PRAGMA synchronous = OFF;"
+                "CREATE TABLE parent (n PRIMARY KEY); INSERT INTO parent VALUES (1);"
+                "CREATE TABLE child (n REFERENCES parent DEFERRABLE INITIALLY DEFERRED)"
+            )
+            until_in_place(compensated, insert, db, 1)
+            with pytest.raises(sqlite3.IntegrityError):
+                insert(db, 2)
+            return db.in_transaction, db.execute("SELECT DISTINCT n FROM child").fetchall()
+
+    assert alone(run).result(PATIENCE) == (False, [(1,)])
+
+
 def test_hundreds_wait_for_a_lock_and_its_holder_still_commits(capped, connect):
     def count():
         with connect() as db:

@@ -34,6 +34,7 @@ def start(module: ModuleType) -> None:
         connection_of=module.Cursor.connection.__get__,
         cursor=_lists_cursor(module.Connection.cursor, 0),
         init_cursor=starts_cursor(module.Cursor.__init__),
+        commit=module.Connection.commit,
         execute=module.Cursor.execute,
         fetchall=module.Cursor.fetchall,
         set_progress_handler=module.Connection.set_progress_handler,
@@ -147,11 +148,28 @@ def ends_transaction(original: Call) -> Call:
 
 
 def exits(original: Call) -> Call:
-    """C rolls back if its commit fails, so that is not something to try twice."""
-    compensated, quickly = compensates(original), takes_turn(original)
+    """C rolls back if its commit fails, so it cannot be tried twice. The commit alone can."""
+    commit, general = ends_transaction(in_c.commit), _may_commit(original)
 
     def call(connection: Any, /, *exc_info: object) -> object:
-        return (compensated if connection.in_transaction else quickly)(connection, *exc_info)
+        if len(exc_info) != 3 or exc_info[0] is not None or not connection.in_transaction:
+            return general(connection, *exc_info)
+        try:
+            with Shield():
+                commit(connection)
+        except in_c.Error as error:
+            general(connection, type(error), error, None)
+            raise
+        return False
+
+    return call
+
+
+def _may_commit(original: Call) -> Call:
+    compensated, quickly = compensates(original), takes_turn(original)
+
+    def call(connection: Any, /, *args: object) -> object:
+        return (compensated if connection.in_transaction else quickly)(connection, *args)
 
     return call
 
@@ -259,4 +277,4 @@ def observes(original: Call) -> Call:
 
 
 def commits_when_set(attribute: GetSetDescriptorType) -> property:
-    return property(attribute.__get__, exits(attribute.__set__), doc=attribute.__doc__)
+    return property(attribute.__get__, _may_commit(attribute.__set__), doc=attribute.__doc__)

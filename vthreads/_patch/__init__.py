@@ -7,6 +7,7 @@ from vthreads import _config
 from vthreads._adapters import known_calls, late_imports, pools
 from vthreads._core import allow_while_holding_locks, atomic
 from vthreads._cpython import patching
+from vthreads._diagnostics import other_profilers
 from vthreads._gates import foreign_functions, gating, kernel_state
 from vthreads._os import unpatched
 from vthreads._patch import files as files_area
@@ -96,6 +97,7 @@ def _install(choices: dict[str, Any]) -> None:
     known_calls.install(choices["files"])
     for name, adapt in pools.ADAPTERS.items():
         late_imports.when_imported(name, adapt)
+    other_profilers.install()
     rivals.install()
     late_imports.install()
     imports.install()

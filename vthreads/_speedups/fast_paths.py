@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import TypeVar, cast
 
 from vthreads import _native
+from vthreads._adapters.sqlite_state import ConnectionState
 from vthreads._concurrent import channel
 from vthreads._core import FileWaiter, lifecycle, take_duplicate, wait_fd, wait_fds
 from vthreads._cpython import fast_wrappers, patching
@@ -35,6 +36,7 @@ _OBJECTS: dict[str, object] = {
     "BoundedSemaphore": threading.BoundedSemaphore,
     "Channel": channel.Channel,
     "Condition": threading.Condition,
+    "ConnectionState": ConnectionState,
     "Empty": queue.Empty,
     "FileWaiter": FileWaiter,
     "Full": queue.Full,
@@ -117,6 +119,8 @@ def install() -> None:
     _compiled = compiled
     fast_wrappers.make_direct_call = compiled.direct
     patching.vector_forwarder = compiled.forwarder()
+    call = ConnectionState.call
+    ConnectionState.call = fast_wrappers.direct_call("sqlite", call, call)  # type: ignore[method-assign]
     for kind in (Lock, RLock):
         kind.__exit__ = instead_of(copy_of(kind.release), "release")
         if ENTERS_IN_C:

@@ -6,12 +6,11 @@ import os
 import select
 import socket
 
-import psutil
 import pytest
 
 import vthreads
 from tests.io.net.support import BULK, outcome, parked, read_exactly
-from tests.support import PATIENCE, program, quiet, results, until
+from tests.support import PATIENCE, lasting_descriptors, program, quiet, results, until
 from vthreads._core import descriptors
 
 CLOSES = {
@@ -94,9 +93,8 @@ def test_a_stored_exception_does_not_keep_the_file_open(run, pair):
 
 
 def test_shutdown_then_close_always_ends_a_reader_cleanly(start):
-    before = psutil.Process().num_fds
     results([start(int)])
-    open_before = before()
+    open_before = lasting_descriptors()
     for _ in range(60):
         near, far = socket.socketpair()
         with near, far:
@@ -106,7 +104,7 @@ def test_shutdown_then_close_always_ends_a_reader_cleanly(start):
             near.shutdown(socket.SHUT_RDWR)
             near.close()
             assert reader.result(PATIENCE) == b""
-    until(lambda: before() <= open_before)
+    until(lambda: lasting_descriptors() <= open_before)
 
 
 def wait_in_poll(sock):

@@ -9,8 +9,9 @@ be started.
 import errno
 import fcntl
 from collections.abc import Callable
+from functools import partial
 
-from vthreads._core import blocking_unbounded, current_host
+from vthreads._core import Host, blocking_unbounded, current_host
 from vthreads._io.calls import Call, Policy
 from vthreads._os.unpatched import os
 from vthreads._sync.waits import poll_until
@@ -22,6 +23,24 @@ def _file_lock(without_waiting: Callable[[int], int | None]) -> Policy:
     """`without_waiting(command)` gives the same command but for the wait, if it has one."""
 
     def policy(original: Call) -> Call:
+        def attempt(*args: object) -> list[object]:
+            try:
+                return [original(*args)]
+            except OSError as error:
+                if error.errno not in _HELD:
+                    raise
+                return []
+
+        def wait_for_lock(host: Host, command: int, args: tuple[object, ...]) -> object:
+            def wait() -> object:
+                if current_host() is host and (host.is_carrier or host.task.has_alarms):
+                    again = partial(attempt, args[0], command, *args[2:])
+                    return poll_until(again, "a file lock")[0]
+                return original(*args)
+
+            wait.__qualname__ = original.__name__  # A dump shows this.
+            return wait() if host.task.has_alarms else blocking_unbounded(wait)
+
         def call(*args: object, **kwargs: object) -> object:
             host = current_host()
             if not host.cooperative or kwargs or len(args) < 2 or not isinstance(args[1], int):
@@ -30,23 +49,8 @@ def _file_lock(without_waiting: Callable[[int], int | None]) -> Policy:
             if command is None:
                 return original(*args)
 
-            def attempt() -> list[object]:
-                try:
-                    return [original(args[0], command, *args[2:])]
-                except OSError as error:
-                    if error.errno not in _HELD:
-                        raise
-                    return []
-
-            def wait() -> object:
-                if current_host() is host and (host.is_carrier or host.task.has_alarms):
-                    return poll_until(attempt, "a file lock")[0]
-                return original(*args)
-
-            if taken := attempt():
-                return taken[0]
-            wait.__qualname__ = original.__name__  # A dump shows this.
-            return wait() if host.task.has_alarms else blocking_unbounded(wait)
+            taken = attempt(args[0], command, *args[2:])
+            return taken[0] if taken else wait_for_lock(host, command, args)
 
         return call
 

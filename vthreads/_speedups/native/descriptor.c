@@ -1,4 +1,5 @@
-/* Waiting for one descriptor: `wait_fd`, `wait_fds`, and the steps that sockets and pipes build on. */
+/* Waiting for one descriptor: `wait_fd`, `wait_fds`, and the steps that sockets and pipes build on.
+ */
 #include "fast.h"
 
 #ifdef __linux__
@@ -17,8 +18,10 @@ static bool arm(PyObject *reactor, int fd, int events) {
 /* `Reactor.add`, for a descriptor that has no other waiter. It gives the new waiter; or NULL, with
    no exception, if the Python must do the waiting. `stop_watching` must follow. */
 PyObject *watch(const Caller *caller, PyObject *fd, int events, PyObject *on) {
-    PyObject *reactor = PEEK(caller->carrier, Carrier_reactor), *table = PEEK(reactor, Reactor_table);
-    if (!can_park(caller) || size_from(fd) < 0 || size_from(fd) > INT_MAX || PyDict_Contains(table, fd))
+    PyObject *reactor = PEEK(caller->carrier, Carrier_reactor),
+             *table = PEEK(reactor, Reactor_table);
+    if (!can_park(caller) || size_from(fd) < 0 || size_from(fd) > INT_MAX ||
+        PyDict_Contains(table, fd))
         return NULL;
     Owned waiter = new_waiter(caller, the.FileWaiter, on);
     Owned entry = waiter ? Py_BuildValue("[(iO)]", events, waiter) : NULL;
@@ -36,7 +39,8 @@ bool is_replaced(PyObject *waiter) {
 
 /* `Reactor.remove`. If an exception is being raised, it also lets any duplicate go. */
 int stop_watching(const Caller *caller, PyObject *fd, int events, PyObject *waiter) {
-    PyObject *reactor = PEEK(caller->carrier, Carrier_reactor), *table = PEEK(reactor, Reactor_table);
+    PyObject *reactor = PEEK(caller->carrier, Carrier_reactor),
+             *table = PEEK(reactor, Reactor_table);
     Owned entry = PyErr_Occurred() ? NULL : item_of(table, fd);
     if (entry && PyList_CheckExact(entry))
         return PyDict_DelItem(table, fd);
@@ -50,20 +54,23 @@ int stop_watching(const Caller *caller, PyObject *fd, int events, PyObject *wait
     return -1;
 }
 
-PyObject *wait_fd(const Caller *caller, PyObject *fd, int events, PyObject *deadline, PyObject *on) {
+PyObject *wait_fd(const Caller *caller, PyObject *fd, int events, PyObject *deadline,
+                  PyObject *on) {
     Owned waiter = watch(caller, fd, events, on);
     if (!waiter)
         return DECLINED;
     Owned value = wait_for(caller, waiter, deadline);
     if (stop_watching(caller, fd, events, waiter) < 0)
         return NULL;
-    Owned duplicate = is_replaced(waiter) ? PyObject_CallOneArg(the.take_duplicate, waiter) : Py_NewRef(Py_None);
+    Owned duplicate =
+        is_replaced(waiter) ? PyObject_CallOneArg(the.take_duplicate, waiter) : Py_NewRef(Py_None);
     return duplicate == Py_None ? PyBool_FromLong(value != Py_None) : Py_XNewRef(duplicate);
 }
 
 PyObject *fast_wait_fd(const Caller *caller, PyObject *const *args) {
     Py_ssize_t events = size_from(args[1]);
-    bool is_plain = 0 <= events && events <= SHRT_MAX && (args[2] == Py_None || PyFloat_CheckExact(args[2]));
+    bool is_plain =
+        0 <= events && events <= SHRT_MAX && (args[2] == Py_None || PyFloat_CheckExact(args[2]));
     return is_plain ? wait_fd(caller, args[0], events, args[2], args[3]) : DECLINED;
 }
 
@@ -77,5 +84,6 @@ PyObject *fast_wait_fds(const Caller *caller, PyObject *const *args) {
     if (PyBool_Check(outcome))
         Py_RETURN_NONE;
     /* Closing is no event, so the wait goes on with the duplicate. */
-    return PyObject_CallFunction(the.wait_fds, "{NO}OO", PyObject_GetAttrString(outcome, "fd"), events, args[1], args[2]);
+    return PyObject_CallFunction(the.wait_fds, "{NO}OO", PyObject_GetAttrString(outcome, "fd"),
+                                 events, args[1], args[2]);
 }

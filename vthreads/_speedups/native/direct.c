@@ -27,21 +27,26 @@ PyObject *direct_if_small(const Call *call) {
     return is_small ? call_original(call) : DECLINED;
 }
 
-/* `Pace.wrap`. The first setting is the pace. */
-PyObject *direct_if_quick(const Call *call) {
-    if (PEEK(SETTING(0), Pace_owed) != the.zero)
+/* `Pace.wrap`. */
+PyObject *call_if_quick(const Call *call, PyObject *pace) {
+    if (PEEK(pace, Pace_owed) != the.zero)
         return DECLINED;
     double began = monotonic();
     Owned result = call_original(call);
     if (monotonic() - began > PyFloat_AS_DOUBLE(the.SLOW)) {
         int outer = enter_section(call->state);
         PyObject *stamp = PyFloat_FromDouble(began);
-        if (!stamp || clean_up(name.ended_late, SETTING(0), stamp) < 0)
+        if (!stamp || clean_up(name.ended_late, pace, stamp) < 0)
             Py_CLEAR(result);
         Py_XDECREF(stamp);
         leave_section(call->state, outer);
     }
     return Py_XNewRef(result);
+}
+
+/* The setting is the pace. */
+PyObject *direct_if_quick(const Call *call) {
+    return call_if_quick(call, SETTING(0));
 }
 
 /* The setting is the table of each `SimpleQueue`'s waiting consumers. A queue that is in that

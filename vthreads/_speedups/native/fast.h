@@ -29,7 +29,10 @@
     X(BaseLock, _state) X(BaseLock, _waiters) X(ReentrantLock, _depth) \
     X(Guard, entrant) X(Guard, lines) \
     X(Channel, _buffer) X(Channel, _capacity) X(Channel, _closed) X(Channel, _lock) \
-    X(Channel, _receivers) X(Channel, _senders) X(Sender, item) X(Pace, owed)
+    X(Channel, _receivers) X(Channel, _senders) X(Sender, item) X(Pace, owed) \
+    X(ConnectionState, compensates) X(ConnectionState, has_callbacks) X(ConnectionState, in_place) \
+    X(ConnectionState, is_calling_in_place) X(ConnectionState, owner) X(ConnectionState, timeout) \
+    X(ConnectionState, turn)
 
 /* The objects that Python hands to `connect`. */
 #define OBJECTS(X) \
@@ -72,7 +75,7 @@
 
 /* Each kind of direct call. See `direct.c`. */
 #define DIRECT_CALLS(X) \
-    X(if_small) X(if_quick) X(simple_put) X(simple_get) X(guarded) X(write)
+    X(if_small) X(if_quick) X(simple_put) X(simple_get) X(guarded) X(write) X(sqlite)
 
 #define X(class, name) PyMemberDef class##_##name;
 extern struct Fields { FIELDS(X) } field;
@@ -217,6 +220,7 @@ int wake_first(PyObject *waiters, PyObject *value);
 int take(PyObject *lock, PyObject *task);
 int unlock(PyObject *lock);
 int unlock_reentrant(PyObject *lock, PyObject *task);
+int release_reentrant(const Caller *caller, PyObject *lock);
 bool is_plain_lock(PyObject *lock);
 bool is_holder(PyObject *lock, PyObject *task);
 
@@ -257,3 +261,4 @@ bool get_bytes(PyObject *object, Py_buffer *view, int flags);
 
 /* direct.c */
 PyObject *call_original(const Call *call);
+PyObject *call_if_quick(const Call *call, PyObject *pace);

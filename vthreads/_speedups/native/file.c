@@ -43,7 +43,8 @@ PyObject *fast_read(const Caller *caller, PyObject *const *args) {
             return Py_XNewRef(outcome);
         if (outcome != Py_True) { /* The pipe has been closed, and this is its duplicate. */
             Owned duplicate = PyObject_GetAttrString(outcome, "fd");
-            return duplicate ? PyObject_CallFunctionObjArgs(the.read, duplicate, args[1], NULL) : NULL;
+            return duplicate ? PyObject_CallFunctionObjArgs(the.read, duplicate, args[1], NULL)
+                             : NULL;
         }
     }
 }

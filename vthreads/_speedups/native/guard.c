@@ -28,12 +28,7 @@ static int leave(const Caller *caller, PyObject *guard) {
         SET(guard, Guard_entrant, Py_None);
         return 0;
     }
-    int outer = enter_section(caller->state);
-    int released = PyErr_Occurred() ? 0 : unlock_reentrant(guard, caller->task);
-    if (!released)
-        released = clean_up(name.release, guard, NULL);
-    leave_section(caller->state, outer);
-    return released;
+    return release_reentrant(caller, guard);
 }
 
 /* The setting says whether the method reads a line. */

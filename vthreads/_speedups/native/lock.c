@@ -44,6 +44,16 @@ int unlock_reentrant(PyObject *lock, PyObject *task) {
     return unlock(lock) < 0 ? -1 : 1;
 }
 
+/* `ReentrantLock.release`, from outside a section. It keeps an exception that is being raised. */
+int release_reentrant(const Caller *caller, PyObject *lock) {
+    int outer = enter_section(caller->state);
+    int released = PyErr_Occurred() ? 0 : unlock_reentrant(lock, caller->task);
+    if (!released)
+        released = clean_up(name.release, lock, NULL);
+    leave_section(caller->state, outer);
+    return released;
+}
+
 /* An `RLock` made without `__init__` has no state, which the Python reports. */
 bool is_plain_lock(PyObject *lock) {
     return (IS(lock, Lock) || IS(lock, RLock)) && PEEK(lock, BaseLock__state);
