@@ -10,7 +10,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Distribution, Extension, setup
 from setuptools.command.build_ext import build_ext
 
 FOLDERS = {"fast": Path("vthreads/_speedups/native"), "gates": Path("vthreads/_gates/native")}
@@ -51,7 +51,14 @@ class BuildWithAssembly(build_ext):
         super().build_extensions()
 
 
+class WithDataWhenEditable(Distribution):
+    """setuptools asks by this name whether an editable install has data files: here, a `.pth`."""
+
+    has_data = Distribution.has_data_files
+
+
 setup(
+    distclass=WithDataWhenEditable,
     ext_modules=[extension(part) for part in FOLDERS if part not in LEFT_OUT],
     cmdclass={"build_ext": BuildWithAssembly},
 )

@@ -87,21 +87,28 @@ def test_the_main_threads_garbage_is_finalized_there_while_the_runtime_is_busy()
         assert database.execute("select count(*) from saved").fetchone() == (100,)
 
 
-def test_a_platform_threads_garbage_is_collected_while_virtual_threads_only_sleep():
-    @program
-    def _():
+@pytest.mark.parametrize("kind", ["of_platform", "of_virtual"])
+def test_an_os_thread_collects_its_own_garbage_while_virtual_threads_only_sleep(kind):
+    def script():
+        import sys
         import threading
 
         import vthreads
         from tests.support import litter_until
+        from vthreads._core import bind_new_threads
 
+        vthreads.patch_all()
         vthreads.Thread.of_virtual().daemon(True).start(list, map(vthreads.sleep, [1e-3] * 10**6))
+        vthreads.run(int)
+        bind_new_threads("a library")
         freed = []
-        litterer = vthreads.Thread.of_platform().start(
+        litterer = getattr(vthreads.Thread, sys.argv[1])().start(
             litter_until, lambda: freed, lambda: freed.append(threading.get_ident())
         )
         litterer.result()
         assert freed[0] == litterer.ident
+
+    program(script, kind)
 
 
 def test_no_finalizer_runs_inside_a_section_and_none_is_lost_there(start):

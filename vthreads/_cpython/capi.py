@@ -32,6 +32,7 @@ _from_memory = function(
     "PyMemoryView_FromMemory", _OBJECT, _POINTER, ctypes.c_ssize_t, ctypes.c_int
 )
 _ALL_BYTES: memoryview = _from_memory(1, 1 << 60, 0x200)  # The flag is PyBUF_WRITE.
+ALL_WORDS = words(WORD, 1 << 53)  # Word n - 1 is at address n * WORD.
 incref = function("Py_IncRef", None, _OBJECT)
 decref = function("Py_DecRef", None, _POINTER)
 object_at = function("Py_NewRef", _OBJECT, _POINTER)

@@ -13,11 +13,11 @@ from array import array
 from functools import partial
 
 from vthreads._cpython import capi, raw_memory
+from vthreads._cpython.capi import ALL_WORDS
 
 _FLAGS = 3
 _ALIGNMENT = 8 | 4  # Objects are aligned to 16 bytes, so no link to one has either of these bits.
 _LOWEST, _HIGHEST = 1 << 16, 1 << 56
-_WORDS = capi.words(capi.WORD, _HIGHEST // capi.WORD)  # Word n - 1 is at address n * WORD.
 
 _FASTCALL = 0x80
 # Such a function is passed the address of its arguments, which `map` keeps on the C stack. This one
@@ -34,7 +34,7 @@ def stack_pointer() -> int:
 
 
 def make_empty(head: int) -> int:
-    _WORDS[head // 8 - 1] = _WORDS[head // 8] = head
+    ALL_WORDS[head // 8 - 1] = ALL_WORDS[head // 8] = head
     return head
 
 
@@ -43,7 +43,7 @@ def splice(source: int, target: int) -> None:
 
     There is no call or loop here, so the GIL cannot move.
     """
-    words = _WORDS
+    words = ALL_WORDS
     first = words[source // 8 - 1] & ~_FLAGS
     if first != source:
         last, after = words[source // 8] & ~_FLAGS, words[target // 8 - 1] & ~_FLAGS
@@ -77,7 +77,7 @@ def _find(top: int, bottom: int) -> list[int]:
 def _is_head(address: int, stack: range) -> bool:
     """Whether two words point to objects that point back at them."""
     while True:
-        links = first, last = _WORDS[address // 8 - 1], _WORDS[address // 8]
+        links = first, last = ALL_WORDS[address // 8 - 1], ALL_WORDS[address // 8]
         if (first | last) & _ALIGNMENT or not (_LOWEST < first < _HIGHEST > last > _LOWEST):
             return False
         first, last = first & ~_FLAGS, last & ~_FLAGS
@@ -86,7 +86,7 @@ def _is_head(address: int, stack: range) -> bool:
         if _leads_to(first + capi.WORD, address) and _leads_to(last, address):
             return True
         # Another OS thread may have freed the object at one end meanwhile.
-        if links == (_WORDS[address // 8 - 1], _WORDS[address // 8]):
+        if links == (ALL_WORDS[address // 8 - 1], ALL_WORDS[address // 8]):
             return False
 
 

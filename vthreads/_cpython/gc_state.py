@@ -23,7 +23,7 @@ class _Layout(NamedTuple):
 
     generations: int
     collecting: int
-    pace: int  # Two words here decide when the oldest objects are next looked at.
+    pace: int  # The counters here decide when the oldest generation is next collected.
 
 
 _IS_INCREMENTAL = (3, 14) <= sys.version_info < (3, 14, 5)

@@ -24,9 +24,10 @@ from collections.abc import Callable
 
 from vthreads._config import FREE_THREADED
 from vthreads._cpython import capi, interpreter
+from vthreads._cpython.capi import ALL_WORDS
 from vthreads._cpython.patching import original
 
-# These are words of `_PyThreadStateImpl`.
+# These index the words of `_PyThreadStateImpl`. `_MERGING` has what a merge has taken off `_QUEUE`.
 _INTERPRETER, _STATUS, _STATE, _QSBR, _ALLOCATIONS = 2, 4, 5, 112, 116
 _NODE, _ID, _QUEUE, _MERGING, _SIZE = 1932, 1934, 1935, 1936, 1952
 _IS_ENDING = 1 << 5  # This is a bit of the status.
@@ -38,16 +39,15 @@ _LOWEST_ID = 4096  # An id is an address.
 # therefore keeps a collection from beginning in a brief section, even while the monitor sleeps.
 _ALLOCATIONS_BETWEEN_CHECKS = 512
 
-_WORDS = capi.words(capi.WORD, 1 << 53)  # Word n - 1 is at address n * WORD.
 _get_ident = original(_thread.get_ident)
 
 
 def _find_table() -> int:
+    """Follow this thread's node to the root of its bucket."""
     state = capi.words(capi.current_thread_state(), _SIZE)
-    own_id = state[_ID]
-    if own_id != capi.words(id(owned := object()), 1)[0]:
+    own_id, owned = state[_ID], object()
+    if own_id != capi.words(id(owned), 1)[0]:  # An object begins with its owner's id.
         raise ImportError("this Python's thread states are not laid out as vthreads expects.")
-    del owned
     with interpreter.world_stopped():
         node = state[_NODE]
         while capi.words(node, 3)[2] >= _LOWEST_ID:  # A root has a mutex where a node has its id.
@@ -82,21 +82,21 @@ class MergeQueue:
         self._link()
 
     def _link(self) -> None:
-        """CPython may want the mutex after any call or loop, so there is none while it is held."""
+        """Make no call or loop while the mutex is held: a merge could begin there, and take it."""
         root, node = self._bucket + capi.WORD, self._address + _NODE * capi.WORD
         capi.incref(self)
         lock, unlock = map(_lock, [self._bucket]), map(_unlock, [self._bucket])
         [_] = lock
-        first = _WORDS[root // 8 - 1]
-        _WORDS[node // 8 - 1], _WORDS[node // 8] = first, root
-        _WORDS[root // 8 - 1] = _WORDS[first // 8] = node
+        first = ALL_WORDS[root // 8 - 1]
+        ALL_WORDS[node // 8 - 1], ALL_WORDS[node // 8] = first, root
+        ALL_WORDS[root // 8 - 1] = ALL_WORDS[first // 8] = node
         [_] = unlock
 
     def _unlink(self) -> None:
         lock, unlock = map(_lock, [self._bucket]), map(_unlock, [self._bucket])
         [_] = lock
         after, before = self._dummy[_NODE], self._dummy[_NODE + 1]
-        _WORDS[before // 8 - 1], _WORDS[after // 8] = after, before
+        ALL_WORDS[before // 8 - 1], ALL_WORDS[after // 8] = after, before
         [_] = unlock
         capi.decref(id(self))
 
@@ -164,6 +164,7 @@ class MergeQueue:
             self.end_idle()
 
     def end_idle(self) -> None:
+        """From idle to diverted."""
         self._dummy[_ID] = self._id
         self._await_lookups()
         self._real[_ID] = self._other_id - _BUCKETS
@@ -177,10 +178,10 @@ class MergeQueue:
         for stack in _QUEUE, _MERGING:
             first, self._dummy[stack] = self._dummy[stack], 0
             last = first
-            while last and (chunk := _WORDS[last // 8 - 1]):
+            while last and (chunk := ALL_WORDS[last // 8 - 1]):
                 last = chunk
             if first and not self._is_closed:
-                _WORDS[last // 8 - 1], self._real[_MERGING] = self._real[_MERGING], first
+                ALL_WORDS[last // 8 - 1], self._real[_MERGING] = self._real[_MERGING], first
 
     def disable(self) -> None:
         """From any thread: never divert again."""
@@ -220,7 +221,7 @@ def hand_over_all() -> None:
 
 
 def at_exit() -> None:
-    """CPython is about to free what the other threads have queued."""
+    """Stop diverting, so that CPython frees what is queued when it clears the other threads."""
     with interpreter.world_stopped():
         for queue in list(_all.values()):
             queue.disable()

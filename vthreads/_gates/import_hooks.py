@@ -72,4 +72,4 @@ def _replace(compiled: ModuleType, library: Library, roles: dict[str, int]) -> N
             for name in names:
                 pointer = _pointer_to(name)
                 for address in places_of(pointer, span[:_LARGEST_SEARCH]) if pointer else ():
-                    compiled.stand_in(address, roles[name])
+                    compiled.hook_import(address, roles[name])

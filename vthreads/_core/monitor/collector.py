@@ -33,22 +33,22 @@ from vthreads._cpython.patching import original
 from vthreads._cpython.sections import atomic, atomic_step
 from vthreads._os.unpatched import gc, get_ident, monotonic
 
-# After a collection has been put off, so many more allocations try to start it.
+# After a collection has been put off, this many of the next allocations try again to start it.
 _RETRIES = 4
-# No other collection can begin while one is preempted, so its thread's turn may last this long.
+# No collection can begin while another is preempted, so its thread's turn may last this long.
 _LONGEST_TURN = 0.1
-# A thread that waits for another's collection gives up in the end, since one of the finalizers may
-# be waiting for it. Naps are counted, and not time, because a large collection stops every thread.
+# A thread waits for another's collection in naps, and gives up after so many, because a finalizer
+# may be waiting for it. A time limit would not do, because a large collection stops every thread.
 _NAP, _MOST_NAPS = 0.001, 1000
 
 _RESUME = opmap["RESUME"]
 _getframe = original(sys._getframe)
 _callbacks: list[object] = []  # The interpreter calls these in place of `gc.callbacks`.
-_own_callbacks = 0  # So many of them are there for good.
+_own_callbacks = 0  # The first so many are the runtime's. Any others are the user's.
 unseen = gc_state.unseen  # The compiled part replaces it with one that also has room to recurse.
 _prepare: Callable[[int], object] = int
 _asking: dict[int, int] = {}  # By OS thread: the generation that `collect` is about to collect.
-_kept_out_by: int | None = None  # This OS thread is forking, or ending the process.
+_kept_out_by: int | None = None  # This OS thread holds collections off, for a fork or the exit.
 _retries_left = _rounds = 0
 
 # These say who is collecting. An OS thread that has never waited has no task.
@@ -84,7 +84,7 @@ def _append_users_callbacks() -> None:
 @atomic
 def _start(generation: int, interrupted: FrameType | None, in_section: bool) -> None:
     global _ident, _task, _greenlet, _rounds, _retries_left
-    if _ident is not None:  # The last one's callback has failed, as it can without memory.
+    if _ident is not None:  # The last collection's "stop" callback failed, as for lack of memory.
         _finish()
     ident = _ident = get_ident()
     host = host_if_known()
@@ -133,10 +133,11 @@ def _finish() -> None:
 
 
 def _should_retry() -> bool:
-    """A try costs as much as a hundred allocations, so only a few are made for each threshold.
+    """Whether the next allocation should try again to start a collection that was put off.
 
-    The program's own allocations might always fall between two such rounds. So the 2nd, 4th, 8th
-    and so on are that many times as long, which at most triples the total.
+    A try costs as much as a hundred allocations, so each time that the threshold is reached there
+    is only a short round of them. The program's own allocations might always fall between two
+    rounds, so the 2nd, 4th and 8th round, and so on, have that many times as many tries.
     """
     global _rounds, _retries_left
     if _retries_left:
@@ -204,7 +205,7 @@ def _nap() -> bool:
 def collect(generation: int = 2) -> int:
     """`gc.collect`, which the interpreter skips while another collection is in progress.
 
-    That would happen far more often here, since other threads can run during our callbacks.
+    Other threads can run during our callbacks, which makes that common. So this waits and retries.
     """
     ident = get_ident()
     for _ in range(_MOST_NAPS):
@@ -220,7 +221,7 @@ def collect(generation: int = 2) -> int:
 
 @atomic
 def _keep_collections_out() -> None:
-    """A collection whose thread is left behind, by a fork or at exit, would be the last one."""
+    """If a fork or the exit left a thread behind in a collection, no other could ever begin."""
     global _kept_out_by
     for _ in range(_MOST_NAPS if _callbacks else 0):
         if gc_state.keep_out():

@@ -20,7 +20,7 @@ from vthreads._os.unpatched import monotonic
 
 
 def _look_at_bound_carriers(now: float) -> None:
-    """They are never preempted, so they are stopped only for an exception or a collection."""
+    """They are never preempted, so they are stopped only for an exception."""
     for carrier in bound_carrier.watched.copy():
         bound_carrier.watched.discard(carrier)  # Whoever changes the task adds it afterwards.
         task, request = carrier.task, carrier.preemption_request
@@ -29,9 +29,6 @@ def _look_at_bound_carriers(now: float) -> None:
             bound_carrier.watched.add(carrier)
             if has_exception or forcing.due_at(task) <= now:
                 request.arm(WHOLE_STACK)
-    for each in bound_carrier.alive.copy().values() if pacing.requests else ():
-        if each is not None and each.task.waiter is None and (request := each.preemption_request):
-            request.arm(1)
 
 
 class Monitor:
@@ -55,7 +52,7 @@ class Monitor:
             interval = stopwatch.lap(now, pause)
             if is_collecting:  # The collection has kept the GIL, and no call is to blame.
                 interval = interval._replace(gil_wait=0)
-            pacing.tick(now)
+            pacing.tick()
             _look_at_bound_carriers(now)
             pause = self._look_at_carriers(interval)
             for pool in self._pools():

@@ -3,7 +3,7 @@
 A collection cannot be put off there, so none may begin inside the runtime's code. While any carrier
 is awake, the interpreter's first threshold is therefore 0, which turns automatic collection off.
 The monitor applies the user's thresholds instead. When a collection is due, the first of the
-program's threads to reach a safe point makes it. The monitor asks virtual threads first, and all
+program's threads to reach a safe point makes it. The monitor asks the carriers first, and all
 OS threads from its next tick on. If none of them is running, the collection waits for one.
 """
 
@@ -32,10 +32,11 @@ requests: list[None] = []  # It has an item while a collection is due. Whoever p
 _thresholds: tuple[int, ...] | None = None  # These are the user's, while ours are in force.
 _mutex = unpatched.Mutex()  # It guards `_thresholds`.
 _broadcast: BroadcastRequest | None = None  # The monitor sets this while it asks all OS threads.
-_asked_at_count = 0
+_asked_at_count = 0  # This was the count of new objects when it last did.
 
 
 def take_over() -> None:
+    """Turn automatic collection off, as the monitor wakes."""
     global _thresholds
     with _mutex:
         if FREE_THREADED and _thresholds is None:
@@ -48,6 +49,7 @@ def take_over() -> None:
 
 
 def hand_back() -> None:
+    """Turn automatic collection on again, as the monitor falls asleep."""
     global _thresholds
     with _mutex:
         _withdraw_request()
@@ -84,7 +86,7 @@ def _is_due() -> bool:
     return gc.get_count()[0] > max(limits[0], gc_state.survivors() * _GROWTH)
 
 
-def tick(now: float) -> None:
+def tick() -> None:
     """The monitor calls this at each look. It then stops carriers while `requests` is true."""
     global _broadcast, _asked_at_count
     if not _is_due():

@@ -77,8 +77,6 @@ def on_request_when_bound(carrier: BoundCarrier, frame: FrameType) -> Error | No
     _passes.pop(get_ident(), None)
     if carrier.preemption_request is not None:
         carrier.preemption_request.disarm()
-    if forced is None and pacing.requests:
-        call_out(pacing.answer)
     return forced or (_take_async_exception(task) if can_stop else None)
 
 

@@ -229,7 +229,7 @@ void gate_object(PyObject *object);
 void keep_hashes(void);
 
 /* imports.c */
-Method record_into, stand_in;
+Method record_into, hook_import;
 void *call_maker(const Site *site, void **arguments);
 
 /* thread_locals.c */

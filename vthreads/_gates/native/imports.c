@@ -1,4 +1,4 @@
-/* Standing in for some of the CPython functions that a library imports, by changing the library's
+/* Hooking some of the CPython functions that a library imports, by changing the library's
    pointers to them. That is how we learn that it releases the GIL, or has made a class or a
    callable, which it may do at any time. `_gates/import_hooks.py` says which functions. */
 #include "slots.h"
@@ -38,8 +38,8 @@ static void track(PyObject *object) {
         note_made(object);
 }
 
-/* stand_in(address, role). A role counts through the three kinds of maker, and then `functions`. */
-PyObject *stand_in(PyObject *Py_UNUSED(module), PyObject *args) {
+/* hook_import(address, role). Roles number the three kinds of maker, and then `functions`. */
+PyObject *hook_import(PyObject *Py_UNUSED(module), PyObject *args) {
     void *functions[] = {track,        release_gil,      retake_gil,
                          ensure_gil,   signal_condition, find_thread_local,
                          set_specific, set_tss};

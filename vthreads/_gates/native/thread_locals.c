@@ -1,7 +1,7 @@
 /* Noticing that a library which keeps state has been entered by way of one that does not.
 
    NumPy borrows a shadow for each call, but a ufunc's loop may be another library's, such as one
-   that numba has compiled. No gate lies between the two. So we stand in for the functions through
+   that numba has compiled. No gate lies between the two. So we hook the functions through
    which such a library reaches its thread-locals, and a thread that uses them on a borrowed shadow
    is bound to it as the call returns.
 
@@ -31,7 +31,7 @@ int set_tss(Py_tss_t *key, void *value) {
     return PyThread_tss_set(key, value);
 }
 
-/* watch_descriptor(address): stand in for its resolver, which is its first word. */
+/* watch_descriptor(address): hook its resolver, which is its first word. */
 PyObject *watch_descriptor(PyObject *Py_UNUSED(module), PyObject *address) {
     void **where = PyLong_AsVoidPtr(address);
     if (!where)
