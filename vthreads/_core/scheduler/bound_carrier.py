@@ -55,11 +55,12 @@ def is_in_effect() -> bool:
 
 
 class BoundCarrier(PlatformHost):
-    __slots__ = ("_os_thread", "name", "pool", "preemption_request")
+    __slots__ = ("_os_thread", "ident", "name", "pool", "preemption_request")
 
     def __init__(self, task: Task, pool: CarrierPool, os_thread: list[object]) -> None:
         super().__init__(task)
         self.cooperative = 1
+        self.ident = get_ident()  # This is its OS thread's, as `Carrier.ident` is.
         self.pool, self._os_thread = pool, os_thread
         self.name = f"bound-{next(_names)}"
         self.preemption_request: PreemptionRequest | None = None
