@@ -8,6 +8,7 @@ from typing import NamedTuple
 import psutil
 
 from tests.support import lasting_descriptors
+from vthreads._config import FREE_THREADED
 from vthreads._core import runtime
 from vthreads._gates import gating
 from vthreads._os import unpatched
@@ -31,6 +32,8 @@ class Reading(NamedTuple):
 
 
 def read():
+    if FREE_THREADED:  # CPython keeps copies of the bytecode for the most OS threads it has seen.
+        sys._clear_internal_caches()
     gc.collect()
     process, shadows = psutil.Process(), gating.status()
     return Reading(

@@ -29,7 +29,8 @@ static PyObject *call_in_place(const Call *call) {
     PyObject *state = call->args[0], *args = call->args[4];
     if (!is_ready(state))
         return DECLINED;
-    Call inner = {call->state, call->args[3], NULL, &PyTuple_GET_ITEM(args, 0), Py_SIZE(args), NULL};
+    Call inner = {call->state,   call->args[3], NULL, &PyTuple_GET_ITEM(args, 0),
+                  Py_SIZE(args), NULL};
     SET(state, ConnectionState_is_calling_in_place, Py_True);
     PyObject *result = call_if_quick(&inner, call->args[2]);
     SET(state, ConnectionState_is_calling_in_place, Py_False);
@@ -43,7 +44,9 @@ PyObject *direct_sqlite(const Call *call) {
         return DECLINED;
     PyObject *owner = PEEK(call->args[0], ConnectionState_owner);
     PyObject *turn = PEEK(call->args[0], ConnectionState_turn);
-    int may_call = owner == Py_None ? take(turn, caller.task) : PyObject_RichCompareBool(owner, PEEK(caller.task, Task_ident), Py_EQ);
+    int may_call = owner == Py_None
+                       ? take(turn, caller.task)
+                       : PyObject_RichCompareBool(owner, PEEK(caller.task, Task_ident), Py_EQ);
     PyObject *result = may_call < 0 ? NULL : may_call ? call_in_place(call) : DECLINED;
     if (may_call > 0 && owner == Py_None && release_reentrant(&caller, turn) < 0)
         Py_CLEAR(result);
