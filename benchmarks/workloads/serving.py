@@ -135,7 +135,7 @@ def flask_query(run: Run) -> Figures:
         with importlib.import_module("psycopg").connect(url) as connection:
             connection.execute("create table items (id integer primary key, name text)")
             connection.execute("insert into items select generate_series(1, 1000), 'ok'")
-        load = Load("/query/7", is_bare=False, granian_threads=4)
+        load = Load("/query/7", is_bare=False, granian_threads=2)
         return _measure(run, load, DATABASE_URL=url)
 
 

@@ -34,11 +34,11 @@ except ImportError:
     gunicorn_h1c = None
 
 _OLDEST_PARSER = [0, 6, 14]  # Earlier ones let through some of what gunicorn refuses.
-_MOST_REMEMBERED = 1024  # It bounds the header names, and also the templates.
-_UNUSUAL = ""  # This stands in for the key of a header that gunicorn must see.
-_ASKS_THE_SERVER = {"EXPECT", "TRANSFER_ENCODING", "UPGRADE"}
+_MOST_TEMPLATES = 1024
+_ASKS_THE_SERVER = frozenset({"HTTP_EXPECT", "HTTP_TRANSFER_ENCODING", "HTTP_UPGRADE"})
+_NO_HEADERS = b"GET / HTTP/1.0\r\n\r\n"
 # The target is printable ASCII with no fragment. The C parser alone would allow more spaces.
-_PLAIN_LINE = re.compile(rb'[!-~]+ /[!"$-~]* HTTP/1\.[01]\r\n')
+_PLAIN_LINE = re.compile(rb'[!-~]+ (/[!"$-~]*) HTTP/1\.[01]\r\n')
 _LONGEST_LENGTH = 18  # A `Content-Length` of more digits is unusual.
 
 
@@ -58,21 +58,6 @@ def are_possible(cfg: Any) -> bool:
     )
 
 
-class _Keys(dict[bytes, str]):
-    """The key in `environ` for each header's name."""
-
-    def __missing__(self, name: bytes) -> str:
-        key = name.decode().upper().replace("-", "_")
-        if b"_" in name or key in _ASKS_THE_SERVER:
-            key = _UNUSUAL
-        elif key not in ("CONTENT_LENGTH", "CONTENT_TYPE"):
-            key = f"HTTP_{key}"
-        if len(self) >= _MOST_REMEMBERED:
-            self.clear()
-        self[name] = key
-        return key
-
-
 class _ErrorStream(io.RawIOBase):
     """`wsgi.errors`. It looks for the log's files at each write, since they may be reopened."""
 
@@ -88,34 +73,36 @@ class _ErrorStream(io.RawIOBase):
 
 class OrdinaryRequests:
     def __init__(self, cfg: Any, answerer: Answerer) -> None:
-        self._cfg, self._answerer, self._keys = cfg, answerer, _Keys()
-        self._deciding_names = ["HOST", "CONNECTION", *cfg.secure_scheme_headers]
-        self._deciding_keys = [self._keys[name.encode()] for name in self._deciding_names]
-        self._template = functools.lru_cache(_MOST_REMEMBERED)(self._make_template)
+        self._cfg, self._answerer = cfg, answerer
+        names = ["HOST", "CONNECTION", *cfg.secure_scheme_headers]
+        self._deciding_names = [name.upper() for name in names if "_" not in name]
+        self._deciding_keys = [f"HTTP_{name.replace('-', '_')}" for name in self._deciding_names]
+        self._template = functools.lru_cache(_MOST_TEMPLATES)(self._make_template)
         self._limits = _limits_of(cfg)
+        # The parser gives this many more fields than a head has lines, unless it joins headers that
+        # are repeated, or drops those with an underscore.
+        self._surplus = len(gunicorn_h1c.parse_to_wsgi_environ(_NO_HEADERS)) - 2
 
     def serve(self, peer: Peer, data: bytes) -> bool | None:
         """Return whether the connection may stay open, or None if the request is not ordinary."""
         try:
-            head = gunicorn_h1c.parse_request(data, 0, *self._limits)
+            fields = gunicorn_h1c.parse_to_wsgi_environ(data, None, None, "", *self._limits)
         except (gunicorn_h1c.ParseError, gunicorn_h1c.IncompleteError):
             return None
-        method, target, headers, keys = head["method"], head["path"], head["headers"], self._keys
-        fields = {keys[name]: value.decode("latin-1") for name, value in headers}
-        length = fields.get("CONTENT_LENGTH", "0")
+        line, length = _PLAIN_LINE.match(data), fields.get("CONTENT_LENGTH", "0")
         if not (
-            len(fields) == len(headers)
-            and _UNUSUAL not in fields
+            line
+            and len(fields) - self._surplus == data.count(b"\n", 0, fields["_consumed"])
+            and fields.keys().isdisjoint(_ASKS_THE_SERVER)
             and length.isdecimal()
             and len(length) <= _LONGEST_LENGTH
-            and _PLAIN_LINE.match(data)
         ):
             return None
         sock, address = peer.sock, peer.address
         has_port = type(address) is tuple
         request, environ = self._template(
-            method,
-            head["minor_version"],
+            fields["REQUEST_METHOD"],
+            fields["SERVER_PROTOCOL"],
             peer.server,
             (address[0], 0) if has_port else address,
             *map(fields.get, self._deciding_keys),
@@ -123,14 +110,14 @@ class OrdinaryRequests:
         if request is None:
             return None
 
-        environ = environ | fields
-        environ["RAW_URI"] = uri = target.decode()
-        path, _, environ["QUERY_STRING"] = uri.partition("?")
-        environ["PATH_INFO"] = util.unquote_to_wsgi_str(path) if "%" in path else path
-        environ["gunicorn.socket"] = sock
+        peer.unread, unreader = data[fields.pop("_consumed") :], None
+        environ, path = environ | fields, fields["PATH_INFO"]
+        environ["REQUEST_METHOD"], environ["wsgi.url_scheme"] = request.method, request.scheme
+        environ["RAW_URI"], environ["gunicorn.socket"] = line[1].decode(), sock
+        if "%" in path:
+            environ["PATH_INFO"] = util.unquote_to_wsgi_str(path)
         if has_port:
             environ["REMOTE_PORT"] = str(address[1])
-        peer.unread, unreader = data[head["consumed"] :], None
         if length != "0":
             unreader = SocketUnreader(sock)
             unreader.unread(peer.unread)
@@ -138,7 +125,7 @@ class OrdinaryRequests:
 
         answerer = self._answerer
         if answerer.shows_request or peer.proxy:
-            request = _whole_request(request, peer, head, body)
+            request = self._whole_request(request, peer, data, body)
             environ.update(wsgi.proxy_environ(request))
         response = Response(request, sock, self._cfg)
         if "wsgi.early_hints" in environ:
@@ -149,14 +136,14 @@ class OrdinaryRequests:
                 unreader is None or peer.finish_body(body, unreader, answerer.keepalive)
             )
         except BaseException:
-            peer.request = _whole_request(request, peer, head, body)
+            peer.request = self._whole_request(request, peer, data, body)
             raise
 
     def _make_template(
-        self, method: bytes, minor: int, server: object, address: object, *values: str | None
+        self, method: str, protocol: str, server: object, address: object, *values: str | None
     ) -> tuple[Any, dict[str, Any]]:
         """gunicorn's request and `environ` for these facts. The request is None if it refuses."""
-        lines = [f"{method.decode()} / HTTP/1.{minor}"]
+        lines = [f"{method} / {protocol}"]
         headers = dict(zip(self._deciding_names, values, strict=True))
         lines += [f"{name}: {value}" for name, value in headers.items() if value is not None]
         head = "\r\n".join([*lines, "\r\n"]).encode("latin-1")
@@ -172,26 +159,25 @@ class OrdinaryRequests:
         environ["wsgi.errors"] = _ErrorStream(self._cfg)
         return request, environ
 
+    def _whole_request(self, template: Any, peer: Peer, data: bytes, body: object) -> Any:
+        """The request as gunicorn would have made it, for logs and hooks."""
+        request, head = copy.copy(template), gunicorn_h1c.parse_request(data, 0, *self._limits)
+        request.uri = head["path"].decode()
+        request.path, _, request.query = request.uri.partition("?")
+        request.headers = [
+            (name.decode().upper(), value.decode("latin-1")) for name, value in head["headers"]
+        ]
+        request.peer_addr = request.remote_addr = peer.address
+        request.body, request.trailers = body, []
+        request.req_number, request.proxy_protocol_info = peer.request_count, peer.proxy
+        return request
+
 
 def _limits_of(cfg: Any) -> tuple[int, ...]:
     """The parser's limits on the request line, the number of headers, and the size of each."""
     try:
-        sample = next(RequestParser(cfg, [b"GET / HTTP/1.0\r\n\r\n"], ""))
+        sample = next(RequestParser(cfg, [_NO_HEADERS], ""))
     except ParseException:
         return 1, 1, 1  # They leave no request ordinary.
     limits = sample.limit_request_line, sample.limit_request_fields, sample.limit_request_field_size
     return tuple(limit or sys.maxsize for limit in limits)
-
-
-def _whole_request(template: Any, peer: Peer, head: dict[str, Any], body: object) -> Any:
-    """The request as gunicorn would have made it, for logs and hooks."""
-    request = copy.copy(template)
-    request.uri = head["path"].decode()
-    request.path, _, request.query = request.uri.partition("?")
-    request.headers = [
-        (name.decode().upper(), value.decode("latin-1")) for name, value in head["headers"]
-    ]
-    request.peer_addr = request.remote_addr = peer.address
-    request.body, request.trailers = body, []
-    request.req_number, request.proxy_protocol_info = peer.request_count, peer.proxy
-    return request
