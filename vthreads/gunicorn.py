@@ -34,7 +34,7 @@ from vthreads._servers.request_threads import RequestThreads
 
 __all__ = ["Worker"]
 
-_TICK = 0.02  # While there is work, the main thread looks at it so often.
+_TICK = 0.05  # While there is work, the main thread looks at it so often.
 _WARNING_PERIOD = 60.0
 
 
@@ -110,7 +110,7 @@ class Worker(AsyncWorker):  # type: ignore[misc]
             self._bell.silence()
 
     def _stop(self, deadline: float) -> None:
-        acceptor, self._heartbeat, self._next_beat = self._acceptor, 5 * _TICK, 0.0
+        acceptor, self._heartbeat, self._next_beat = self._acceptor, _TICK, 0.0
         # Connections that the kernel has accepted are lost when a listener's last holder closes it.
         accepts_left = self.cfg.backlog if self._told_to_stop or self.cfg.reuse_port else 0
         while (now := monotonic()) < deadline:

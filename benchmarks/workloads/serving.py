@@ -33,6 +33,7 @@ class Load(NamedTuple):
     connection: str = "keep-alive"
     body_size: int = 0
     certificate: str | None = None
+    seconds: int = 3
     granian_threads: int = 1  # This is the number with which granian is quickest.
 
 
@@ -91,7 +92,7 @@ def _wrk(run: Run, url: str, load: Load, seconds: int) -> tuple[float, float, fl
             wrk.send_signal(signal.SIGINT)
         output = wrk.stdout.read()
     requests, elapsed, p99, failures = map(float, output.splitlines()[-1].split())
-    assert not failures and (requests or run.quick), output
+    assert not failures, output
     return requests, elapsed, p99
 
 
@@ -104,7 +105,8 @@ def _measure(run: Run, load: Load, **variables: str) -> Figures:
         if not run.quick:
             _wrk(run, url, load, 1)  # to warm up
         before = processor_time()
-        requests, seconds, p99 = _wrk(run, url, load, 3)
+        requests, seconds, p99 = _wrk(run, url, load, load.seconds)
+        assert requests or run.quick
         if os.environ.get(CPU_TIME):
             seconds = max(processor_time() - before, 0.01)
     return {"requests/s": requests / seconds, "p99 ms": p99}
@@ -147,7 +149,7 @@ def no_keep_alive(run: Run) -> Figures:
 @_declare("A bare app, over TLS", Ahead("gevent", 1.5))
 def tls(run: Run) -> Figures:
     with _services() as services:
-        return _measure(run, Load(certificate=services.tls.server))
+        return _measure(run, Load(certificate=services.tls.server, seconds=6))
 
 
 @_declare("A bare app, a 10 KB POST", Ahead("gevent", 1.5))

@@ -34,6 +34,7 @@ from vthreads._sync.waits import wait_until
 from vthreads._threads.thread import Thread
 
 _TURN = 0.001  # A thread takes another client only within so many seconds of being woken.
+_BATCH = 32
 _LONGEST_REST = 30.0  # An idle thread then ends, which frees what the app has kept for it.
 _SHORTAGE_PAUSE = 0.01
 _IDLE_NAME = "request thread"
@@ -115,12 +116,18 @@ class RequestThreads:
                 if not inbox.ready:
                     inbox.collect()
                 if inbox.ready:
-                    share = math.ceil(len(inbox.ready) / len(self._groups))
-                    self._wake(group, min(share, len(group.members) - len(group.idle)))
+                    self._wake(group, self._threads_wanted(group))
                 else:
                     wait_fd(inbox.fileno(), READ, None, "a request")
         finally:
             del self._groups[home]
+
+    def _threads_wanted(self, group: _Group) -> int:
+        share = math.ceil(len(self._inbox.ready) / len(self._groups))
+        busy = len(group.members) - len(group.idle)
+        # Once the carrier is full, more requests in progress would only cost memory and threads.
+        # New ones still get a part of its time, however long its queue is.
+        return min(share, busy, _BATCH + len(current_host().ready) // 4)
 
     def _wake(self, group: _Group, count: int) -> None:
         """Wake or start so many threads, and at least one. Wait until the last has begun."""
