@@ -5,9 +5,10 @@ most recently used goes first, so what an app keeps for each thread grows only w
 progress. A woken thread takes clients from the one shared queue, so a carrier with time to spare
 takes more of them.
 
-The dispatcher cannot know whether a request will wait. So it wakes as many threads as are busy
-already, and looks again when they have begun. One thread then serves any number of requests that
-do not wait, without a switch between them, and the threads double while requests do wait.
+The dispatcher wakes one thread, and looks again when that has begun and the carrier's other threads
+have had their turns. So one thread serves any number of requests that do not wait, and a full
+carrier finishes the requests in progress before it takes more, which would only cost memory. If
+those turns are long it wakes more at a time, so that they cannot starve new requests.
 """
 
 import contextlib
@@ -33,8 +34,8 @@ from vthreads._servers.isolation import Isolation
 from vthreads._sync.waits import wait_until
 from vthreads._threads.thread import Thread
 
-_TURN = 0.001  # A thread takes another client only within so many seconds of being woken.
-_BATCH = 32
+_TURN = 0.001  # On a shared carrier, a thread takes more clients for only so long once woken.
+_ADMISSION = 0.001  # While its carrier is full, a dispatcher still wakes a thread so often.
 _LONGEST_REST = 30.0  # An idle thread then ends, which frees what the app has kept for it.
 _SHORTAGE_PAUSE = 0.01
 _IDLE_NAME = "request thread"
@@ -112,22 +113,19 @@ class RequestThreads:
         if not is_first:
             return
         try:
+            away = 0.0
             while self._home_of(task) is home and not self._closed:
                 if not inbox.ready:
                     inbox.collect()
                 if inbox.ready:
-                    self._wake(group, self._threads_wanted(group))
+                    # Only requests that wait need more threads, and those leave their threads busy.
+                    busy, began = len(group.members) - len(group.idle), monotonic()
+                    self._wake(group, min(len(inbox.ready), busy, 1 + int(away / _ADMISSION)))
+                    away = monotonic() - began
                 else:
                     wait_fd(inbox.fileno(), READ, None, "a request")
         finally:
             del self._groups[home]
-
-    def _threads_wanted(self, group: _Group) -> int:
-        share = math.ceil(len(self._inbox.ready) / len(self._groups))
-        busy = len(group.members) - len(group.idle)
-        # Once the carrier is full, more requests in progress would only cost memory and threads.
-        # New ones still get a part of its time, however long its queue is.
-        return min(share, busy, _BATCH + len(current_host().ready) // 4)
 
     def _wake(self, group: _Group, count: int) -> None:
         """Wake or start so many threads, and at least one. Wait until the last has begun."""
@@ -146,11 +144,12 @@ class RequestThreads:
         task, ready, reset = current_task(), self._inbox.ready, self._isolation.reset
         thread: Thread[None] = task.thread  # type: ignore[assignment]
         group = self._groups.get(self._home_of(task)) or _Group()
+        turn = _TURN if isinstance(task.carrier, Carrier) else math.inf
         self._threads.add(thread)
         group.members.add(task)
         try:
             while not self._closed:
-                turn_ends = monotonic() + _TURN
+                turn_ends = monotonic() + turn
                 while ready:
                     try:
                         client = ready.popleft()
