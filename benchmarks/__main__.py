@@ -23,7 +23,16 @@ from benchmarks import java, report, workloads
 from benchmarks.harness import CPU_TIME, PURE, Benchmark, Figures, registry
 
 _LONGEST = 600  # seconds for one measurement
-_OPTIONAL = ("gevent", "eventlet", "uvloop", "filament", "frontrun", "interleave_test")
+_OPTIONAL = (
+    "gevent",
+    "eventlet",
+    "uvloop",
+    "uvicorn",
+    "granian",
+    "filament",
+    "frontrun",
+    "interleave_test",
+)
 _GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
 
 

@@ -100,6 +100,8 @@ class Worker(AsyncWorker):  # type: ignore[misc]
             self.notify()
             self._inbox.expire(now)
             self._acceptor.resume()
+        if self._inbox.ready:
+            self._inbox.share()  # The carrier that queued them may have been pinned since.
         self._wait(_TICK)
 
     def _wait(self, seconds: float, *fds: int) -> None:

@@ -12,10 +12,10 @@ import ssl
 import subprocess
 import sys
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from time import sleep
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -25,6 +25,8 @@ from benchmarks.workloads.servers import _free_port, _server, _until
 SCRIPT = Path(__file__).parent.parent / "apps" / "browser.lua"
 PEERS = ["vthreads", "gevent", "uvicorn", "granian"]
 P99 = Ahead("gevent", 1, "p99 ms")
+
+Measure = Callable[[Run], Figures]
 
 
 class Load(NamedTuple):
@@ -112,11 +114,11 @@ def _measure(run: Run, load: Load, **variables: str) -> Figures:
     return {"requests/s": requests / seconds, "p99 ms": p99}
 
 
-def _services() -> contextlib.ExitStack:
+def _services() -> Any:
     return importlib.import_module("tests.services").Services()
 
 
-def _declare(title: str, *targets: Ahead):
+def _declare(title: str, *targets: Ahead) -> Callable[[Measure], Measure]:
     return benchmark(title, PEERS, *targets, P99, patch=False, rounds=3)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,7 @@ from vthreads._servers.connection import Connection, Service
 from vthreads._servers.doorbell import Doorbell
 
 _SHARED_BURST = 16  # A worker accepts only so many at a time if others should get their share.
-_SHORTAGE_PAUSE = 0.5  # It waits so long after running out of descriptors.
+_ERROR_PAUSE = 0.5  # It waits so long after an error, such as running out of descriptors.
 
 
 class _Listener:
@@ -38,7 +39,7 @@ class Acceptor:
         self._listeners = [_Listener(sock, self._serve) for sock in self._worker.sockets]
         self._paused: list[_Listener] = []
         self._lock = threading.Lock()  # It is held to accept, and to close the listeners.
-        self._resumes_at = 0.0  # This is when a pause for want of descriptors ends.
+        self._resumes_at = 0.0  # This is when the pause after an error ends.
         self.connections: set[Connection] = set()  # Each removes itself as it closes.
         for listener in self._listeners:
             service.inbox.watch(listener.sock.fileno(), listener)
@@ -77,12 +78,15 @@ class Acceptor:
         return len(self.connections) < self._limit and monotonic() >= self._resumes_at
 
     def _serve(self, listener: _Listener) -> None:
-        with self._lock:
-            if not self._worker.alive:
-                return self._bell.ring()
-            self._accept(listener, self._burst)
-            if self._may_accept():
-                return self._service.inbox.watch(listener.sock.fileno(), listener)
+        try:
+            with self._lock:
+                if not self._worker.alive:
+                    return self._bell.ring()
+                self._accept(listener, self._burst)
+                if self._may_accept():
+                    return self._service.inbox.watch(listener.sock.fileno(), listener)
+        except BaseException:  # The listener must not be lost.
+            self._pause_after_error()
         self._paused.append(listener)
         if len(self.connections) >= self._limit:
             self._warn(
@@ -91,6 +95,10 @@ class Acceptor:
                 self._limit,
             )
         self.resume()  # A connection may have closed meanwhile.
+
+    def _pause_after_error(self) -> None:
+        self._worker.log.error("Cannot accept a connection: %s", sys.exception())
+        self._resumes_at = monotonic() + _ERROR_PAUSE
 
     def _accept(self, listener: _Listener, most: int) -> int:
         count = 0
@@ -101,10 +109,11 @@ class Acceptor:
                 break
             except ConnectionAbortedError:
                 continue
-            except OSError as error:
-                self._worker.log.error("Cannot accept a connection: %s", error)
-                self._resumes_at = monotonic() + _SHORTAGE_PAUSE
+            except OSError:
+                self._pause_after_error()
                 break
+            if sys.platform != "linux":  # Elsewhere a connection is non-blocking like its listener.
+                sock.setblocking(True)
             connection = Connection(sock, address, listener.address, self._service, self._forget)
             self.connections.add(connection)
             connection.go_back()

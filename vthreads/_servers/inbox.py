@@ -43,6 +43,10 @@ class Inbox:
 
     def put(self, client: Client) -> None:
         self.ready.append(client)
+        self.share()
+
+    def share(self) -> None:
+        """Wake every dispatcher, so that each carrier takes its part of the queue."""
         self._poller.bell.ring()
 
     @atomic
@@ -57,7 +61,7 @@ class Inbox:
             elif fd == bell.fd:
                 bell.silence()
         if len(ready) > 1:
-            bell.ring()  # Other carriers may take some.
+            self.share()
 
     def expire(self, now: float) -> None:
         """Queue the clients whose deadlines have passed."""

@@ -42,11 +42,47 @@ _IDLE_NAME = "request thread"
 
 
 class _Group:
-    """The threads of one carrier; or all of them, if each has an OS thread to itself."""
+    """The threads of one carrier; or all of them, if each has an OS thread to itself.
+
+    An idle thread is woken with True, with a dispatcher's waiter that it must wake in turn, or with
+    False if it should end.
+    """
 
     def __init__(self) -> None:
         self.members: set[Task] = set()
-        self.idle: deque[Waiter] = deque()  # The most recently used is last.
+        self.is_open = True
+        self._idle: deque[Waiter] = deque()  # The most recently used is last.
+
+    @property
+    def busy(self) -> int:
+        return len(self.members) - len(self._idle)
+
+    @atomic
+    def rest(self) -> bool:
+        """Wait to be woken. Return False if the thread is no longer needed."""
+        waiter = Waiter(current_host(), "a request")
+        waiter.since = monotonic()
+        self._idle.append(waiter)
+        value = self.is_open and waiter.wait()
+        if isinstance(value, Waiter):
+            value.wake()
+        return value is not False
+
+    @atomic
+    def wake_one(self, value: object) -> bool:
+        """Return False if no thread is idle."""
+        try:
+            while not self._idle.pop().wake(value):  # An interrupt may have ended its thread.
+                pass
+        except IndexError:
+            return False
+        return True
+
+    @atomic
+    def dismiss(self, idle_since: float) -> None:
+        with contextlib.suppress(IndexError):
+            while self._idle[0].since <= idle_since:
+                self._idle.popleft().wake(False)
 
 
 class RequestThreads:
@@ -61,10 +97,12 @@ class RequestThreads:
     # These run on the main thread.
 
     def supervise(self) -> bool:
-        """Start a dispatcher if one is missing or stuck, and return whether that was so.
+        """End threads that have long been idle. Return whether a dispatcher is missing or stuck.
 
-        The scheduler chooses its carrier, and finds a spare one if the others are pinned.
+        If so, start one. The scheduler finds it a spare carrier if the others are pinned.
         """
+        for group in self._groups.copy().values():
+            group.dismiss(monotonic() - _LONGEST_REST)
         is_needed = any(
             home not in self._groups or (isinstance(home, Carrier) and home.pinned)
             for home in self._homes()
@@ -119,19 +157,22 @@ class RequestThreads:
                     inbox.collect()
                 if inbox.ready:
                     # Only requests that wait need more threads, and those leave their threads busy.
-                    busy, began = len(group.members) - len(group.idle), monotonic()
-                    self._wake(group, min(len(inbox.ready), busy, 1 + int(away / _ADMISSION)))
+                    count = min(len(inbox.ready), group.busy, 1 + int(away / _ADMISSION))
+                    began = monotonic()
+                    self._wake(group, count)
                     away = monotonic() - began
                 else:
                     wait_fd(inbox.fileno(), READ, None, "a request")
         finally:
             del self._groups[home]
+            group.is_open = False
+            group.dismiss(math.inf)
 
     def _wake(self, group: _Group, count: int) -> None:
         """Wake or start so many threads, and at least one. Wait until the last has begun."""
         begun = Waiter(current_host(), "a request thread to begin")
         for value in (*[True] * (count - 1), begun):
-            if not _wake_idle_thread(group, value):
+            if not group.wake_one(value):
                 thread = Thread(None, self._work, _IDLE_NAME, (value,), daemon=False)
                 if not self._start(thread):
                     return wait_until(monotonic() + _SHORTAGE_PAUSE, "room for a thread")
@@ -162,21 +203,11 @@ class RequestThreads:
                         break
                 reset(task)
                 thread.name = _IDLE_NAME
-                if self._groups.get(self._home_of(task)) is not group or not _rest(group):
+                if self._groups.get(self._home_of(task)) is not group or not group.rest():
                     return
         finally:
             group.members.discard(task)
             self._threads.discard(thread)
-
-
-@atomic
-def _wake_idle_thread(group: _Group, value: object) -> bool:
-    try:
-        while not group.idle.pop().wake(value):
-            pass
-    except IndexError:
-        return False
-    return True
 
 
 @atomic
@@ -186,21 +217,5 @@ def _wait(begun: Waiter) -> None:
 
 @atomic
 def _announce(begun: object) -> None:
-    """The last of the threads that a dispatcher wakes is given the dispatcher's waiter."""
     if isinstance(begun, Waiter):
         begun.wake()
-
-
-@atomic
-def _rest(group: _Group) -> bool:
-    """Wait to be woken. Return False if the thread is no longer needed."""
-    waiter, value = Waiter(current_host(), "a request"), None
-    group.idle.append(waiter)
-    try:
-        value = waiter.wait(monotonic() + _LONGEST_REST)
-    finally:
-        if value is None:
-            with contextlib.suppress(ValueError):
-                group.idle.remove(waiter)
-    _announce(value)
-    return value is not None
