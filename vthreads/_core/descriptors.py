@@ -22,7 +22,7 @@ _LONGEST_ATTEMPT = 1.0  # An attempt never waits, so only a frozen thread takes 
 
 
 class _SharedDuplicate:
-    """It stands in for a closed descriptor. Its `fd` is -1 if the calls are to fail.
+    """A duplicate of a closed descriptor. Its `fd` is -1 if the calls are to fail.
 
     It counts its users, because without the GIL an object may be freed long after its last use.
     """

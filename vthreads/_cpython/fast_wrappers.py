@@ -18,7 +18,7 @@ from vthreads._cpython.sections import atomic_step
 F = TypeVar("F", bound=Callable[..., object])
 
 DECLINED = object()  # The C leaves the whole call to the Python.
-UNFINISHED = object()  # The C has made the first part of the call.
+UNFINISHED = object()  # Within the C, an attempt has found that it would have to wait.
 
 make_direct_call: Callable[..., Callable[..., object]] | None = None  # The extension provides it.
 
@@ -32,15 +32,10 @@ def enclosing({free}):
         if (_result := _fast({names})) is _declined:
             _python = "python"
             return _python({parameters})
-        {finishing}
         return _result
         ({free})
     return wrapper
 """
-_FINISHING = """_unfinished = "unfinished"
-        if _result is _unfinished:
-            _finish = "finish"
-            return _finish({parameters})"""
 
 
 def copy_of(function: F) -> F:
@@ -63,12 +58,8 @@ def direct_call(kind: str, original: Callable[..., object], python: F, *settings
     return cast(F, functools.update_wrapper(in_c, original))
 
 
-def add_fast_path(
-    function: Callable[..., object],
-    fast: Callable[..., object],
-    finish: Callable[..., object] | None = None,
-) -> None:
-    """`fast` gets one argument for each parameter. `finish` takes over if it gives `UNFINISHED`."""
+def add_fast_path(function: Callable[..., object], fast: Callable[..., object]) -> None:
+    """`fast` gets one argument for each of `function`'s parameters."""
     code = function.__code__
     arguments = inspect.getargs(code)
     starred = [(arguments.varargs, "*"), (arguments.varkw, "**")]
@@ -77,18 +68,11 @@ def add_fast_path(
         free=", ".join(code.co_freevars),
         parameters=parameters,
         names=parameters.replace("*", ""),
-        finishing=_FINISHING.format(parameters=parameters) if finish else "",
     )
     made: dict[str, Callable[..., FunctionType]] = {}
     exec(compile(source, __file__, "exec"), made)
     wrapper = made["enclosing"](*code.co_freevars)
-    objects = {
-        "fast": fast,
-        "python": copy_of(function),
-        "finish": finish,
-        "declined": DECLINED,
-        "unfinished": UNFINISHED,
-    }
+    objects = {"fast": fast, "python": copy_of(function), "declined": DECLINED}
     wrapper.__code__ = wrapper.__code__.replace(
         co_consts=tuple(objects.get(each, each) for each in wrapper.__code__.co_consts),
         co_posonlyargcount=code.co_posonlyargcount,

@@ -92,4 +92,4 @@ def install() -> None:
 
     when_imported("_ssl", _patch_tls_calls)
     when_imported("ssl", _patch_tls_sockets)
-    on_restore(tls.give_all_back)
+    on_restore(tls.restore_all_timeouts)

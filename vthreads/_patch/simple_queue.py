@@ -38,7 +38,8 @@ def _patch(module: ModuleType) -> None:
                 except module.Empty:
                     if expired:
                         raise
-            consumers = _consumers.ensure(self, ParkingLot)
+            if (consumers := _consumers.get(id(self))) is None:
+                consumers = _consumers.ensure(self, ParkingLot)
             expired = not consumers.wait(self, partial(size, self), deadline)
 
     def get(self: object, /, block: bool = True, timeout: float | None = None) -> object:

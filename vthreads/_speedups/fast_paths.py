@@ -87,6 +87,8 @@ _WRAPPED: dict[Callable[..., object], str] = {
     condition.wait: "condition_wait",
     launch.start_virtual: "start_virtual",
     spawning.spawn: "spawn",
+    transfer.recv: "recv",
+    transfer.recv_into: "recv_into",
     transfer.send: "send",
     transfer.sendall: "sendall",
     wait_fd: "wait_fd",
@@ -127,8 +129,6 @@ def install() -> None:
             kind.__enter__ = instead_of(copy_of(kind.acquire), "enter")
     for function, name in _WRAPPED.items():
         wrapped(function, name)
-    add_fast_path(transfer.recv, compiled.path("recv"), transfer.recv_later)
-    add_fast_path(transfer.recv_into, compiled.path("recv_into"), transfer.recv_into_later)
 
 
 def wrapped(function: F, name: str) -> F:

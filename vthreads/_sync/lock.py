@@ -27,8 +27,9 @@ from vthreads._errors import Interrupted
 from vthreads._os import unpatched
 from vthreads._os.unpatched import monotonic
 
-# These are the keys of a lock's state. The lot is there so that two first waiters agree on one.
+# These are the keys of a lock's state. `setdefault` makes racing waiters share one parking lot.
 HOLDER, _LOT = 0, 1
+# An interrupted waiter goes on waiting in steps of `_GRACE` seconds while the holder is runnable.
 _GRACE, _LONGEST_GRACE = 0.05, 1.0
 _PATIENCE = 0.001  # A waiter that has been losing for this long is handed the lock.
 RECHECK = 0.05  # This is how often to look when a wake-up may never come.
@@ -112,7 +113,7 @@ class BaseLock(metaclass=_AlsoNative):
             return self._release_slowly()
         try:
             del self._state[HOLDER]
-            if self._waiters:  # The first one has come just now.
+            if self._waiters:  # A waiter has arrived since the check above.
                 self._wake_next()
         except KeyError:
             raise RuntimeError("release unlocked lock") from None
@@ -171,7 +172,7 @@ class BaseLock(metaclass=_AlsoNative):
                     raise_later(task, error)
 
     def _contend_briefly(self) -> bool:
-        """Wait for as long as the holder seems to be only waiting for its turn to run."""
+        """Go on waiting while the holder is runnable, since it will probably release soon."""
         last_chance = monotonic() + _LONGEST_GRACE
         with Shield():
             while not self._contend(monotonic() + _GRACE):

@@ -1,9 +1,9 @@
 """Calls that are nearly always quick: they run in place, and are compensated while they are slow.
 
 Compensating a call costs as much as thirty `stat` calls, so it needs evidence of a slow device. A
-slow call in place may only have waited for the GIL, so just the next few calls are compensated.
-Those are timed more carefully. One that is truly slow has more calls compensated, in proportion to
-the time that it took.
+slow call in place may only have waited for the GIL, so it makes just the next few calls
+compensated. Those are timed without the wait for the GIL. If one is still slow, more calls are
+compensated, in proportion to its duration.
 """
 
 from collections.abc import Callable
@@ -31,6 +31,7 @@ class Pace:
         self.owed = max(self.owed, min(int(seconds / _LOST_PER_CALL), most))
 
     def pay(self) -> None:
+        """Count one of the calls that were to be compensated."""
         self.owed = max(self.owed - 1, 0)
 
     def timed(self, fn: Callable[..., T], /, *args: object, **kwargs: object) -> T:

@@ -31,7 +31,7 @@ _sockets: weakref.WeakValueDictionary[int, _socket.socket] = weakref.WeakValueDi
 
 
 class _Held:
-    """What is kept beside a socket. Any thread may use it."""
+    """A TLS socket's timeout and calls in progress. Any thread may use it."""
 
     __slots__ = ("calls", "gone", "timeout", "alias", "unclosed")
 
@@ -40,7 +40,7 @@ class _Held:
         self.calls: list[Host] = []  # It has the host of each call in progress.
         self.unclosed: list[int] = []  # It has the descriptor from `close` to the last call's end.
         self.gone = False  # Once this is true, the descriptor's number may be another file's.
-        self.alias: Alias | None = None  # It stands in for the socket once that is closed.
+        self.alias: Alias | None = None  # OpenSSL uses it once the socket is closed.
 
     def is_idle(self) -> bool:
         return all(host.gone for host in tuple(self.calls))  # A fork leaves calls behind.
@@ -65,23 +65,23 @@ def _hold(sock: _socket.socket) -> _Held:
     return held
 
 
-def _give_back(sock: _socket.socket, held: _Held) -> None:
+def _restore_timeout(sock: _socket.socket, held: _Held) -> None:
     if fileno(sock) >= 0 and timeout_in_c(sock) == 0:
         with contextlib.suppress(OSError):  # It may have been closed meanwhile.
             _set_timeout_in_c(sock, held.timeout)
             held.timeout = 0.0
 
 
-def give_all_back() -> None:
+def restore_all_timeouts() -> None:
     """At exit, for the finalizers that run once the patches are gone."""
     for sock in list(_sockets.values()):
-        _give_back(sock, getattr(sock, HELD))
+        _restore_timeout(sock, getattr(sock, HELD))
 
 
 def _settle(sock: _socket.socket, held: _Held) -> None:
-    """TLS has ended on this socket. Whoever is the last to use it tidies up."""
+    """TLS has ended on this socket. The last call to end restores its timeout, or closes it."""
     if held.is_idle():
-        _give_back(sock, held)
+        _restore_timeout(sock, held)
         held.finish_closing()
 
 
@@ -124,7 +124,7 @@ def ending(original: _Method) -> _Method:
 def detaching(original: _Method) -> _Method:
     def detach(sock: _socket.socket, /) -> object:
         if (held := getattr(sock, HELD, None)) is not None and held.is_idle():
-            _give_back(sock, held)
+            _restore_timeout(sock, held)
         return original(sock)
 
     return detach

@@ -139,17 +139,8 @@ def _may_wait_first(host: Host, sock: Socket, args: tuple[object, ...]) -> bool:
     return is_plain_recv and not can_end_at_once
 
 
-def recv_later(sock: Socket, size: int, flags: int) -> bytes:
-    """The rest of a `recv` whose first attempt has found nothing."""
-    return repeat(current_host(), sock, READ, None, _recv, (size, _DONTWAIT))
-
-
-def recv_into_later(sock: Socket, buffer: "Buffer", nbytes: int, flags: int) -> int:
-    return repeat(current_host(), sock, READ, None, _recv_into, (buffer, nbytes, _DONTWAIT))
-
-
-def receive_later(earlier: FileWaiter, sock: Socket, *args: object) -> object:
-    """The rest of a `recv` or `recv_into` whose first wait has not led to any data."""
+def receive_later(earlier: FileWaiter | None, sock: Socket, *args: object) -> object:
+    """The rest of a `recv` or `recv_into` that the C has begun. `earlier` is its wait, if any."""
     method = _recv if len(args) == 1 else _recv_into
     return repeat(current_host(), sock, READ, None, method, (*args, _DONTWAIT), earlier)
 

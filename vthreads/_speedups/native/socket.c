@@ -9,7 +9,7 @@ typedef struct {
     PyObject *fd, *timeout;
 } Socket;
 
-static void close_socket(Socket *socket) {
+static void drop_socket(Socket *socket) {
     Py_CLEAR(socket->fd);
     Py_CLEAR(socket->timeout);
 }
@@ -25,7 +25,7 @@ static bool has_kernel_modes(void) {
 }
 
 /* Return false if the Python must make the call, as it must where TLS holds the timeout at 0. */
-static bool open_socket(PyObject *sock, PyObject *flags, Socket *socket) {
+static bool inspect_socket(PyObject *sock, PyObject *flags, Socket *socket) {
     socket->timeout = flags == the.zero ? PyObject_CallOneArg(the.timeout_in_c, sock) : NULL;
     socket->fd = socket->timeout ? PyObject_CallOneArg(the.fileno, sock) : NULL;
     if (socket->fd && size_from(socket->fd) >= 0)
@@ -88,44 +88,43 @@ static PyObject *try_recv_into(int fd, PyObject *const *args) {
     return count < 0 ? after_failure(the.unfinished) : PyLong_FromSsize_t(count);
 }
 
-/* The first round of `repeat`. `args` ends with the flags, which are at `last`. */
+/* The first round of `repeat`. If it makes a wait, it sets `waiter`. */
 static PyObject *wait_and_retry(const Caller *caller, const Socket *socket, Attempt *attempt,
-                                PyObject *const *args, int last) {
+                                PyObject *const *args, PyObject **waiter) {
     if (!is_timeout(socket->timeout) || (socket->timeout == Py_None && has_kernel_modes()))
         return UNFINISHED;
     Owned deadline = deadline_after(socket->timeout);
-    Owned waiter = deadline ? watch(caller, socket->fd, POLLIN, args[0]) : NULL;
-    if (!waiter)
+    if (!deadline || !(*waiter = watch(caller, socket->fd, POLLIN, args[0])))
         return deadline ? UNFINISHED : NULL;
-    SET(waiter, Waiter_deadline, deadline);
+    SET(*waiter, Waiter_deadline, deadline);
     /* Without the GIL, a `close` may have come since the attempt, and found no waiter. */
     Owned fd = HAS_GIL ? Py_NewRef(socket->fd) : PyObject_CallOneArg(the.fileno, args[0]);
-    Owned value = size_from(fd) < 0 ? Py_NewRef(Py_None) : wait_for(caller, waiter, deadline);
-    Owned result = !value                                    ? NULL
-                   : value == Py_None || is_replaced(waiter) ? UNFINISHED
-                                                             : attempt(size_from(fd), args);
-    if (stop_watching(caller, socket->fd, POLLIN, waiter) < 0)
-        return NULL;
-    if (result != the.unfinished)
-        return Py_NewRef(result);
-    return PyObject_CallFunctionObjArgs(the.receive_later, waiter, args[0], args[1],
-                                        last > 2 ? args[2] : NULL, NULL);
+    Owned value = size_from(fd) < 0 ? Py_NewRef(Py_None) : wait_for(caller, *waiter, deadline);
+    bool may_retry = value && value != Py_None && !is_replaced(*waiter);
+    Owned result = may_retry ? attempt(size_from(fd), args) : UNFINISHED;
+    return stop_watching(caller, socket->fd, POLLIN, *waiter) < 0 ? NULL : Py_NewRef(result);
 }
 
+/* `args` are the socket, one or two arguments for `attempt`, and at `last` the flags. */
 static PyObject *receive(const Caller *caller, Attempt *attempt, PyObject *const *args, int last) {
-    __attribute__((cleanup(close_socket))) Socket socket = {0};
-    if (!open_socket(args[0], args[last], &socket))
+    __attribute__((cleanup(drop_socket))) Socket socket = {0};
+    if (!inspect_socket(args[0], args[last], &socket))
         return DECLINED;
     int has_yielded = blocks(&socket) ? yield_for_reply(caller, socket.fd) : 0;
     if (has_yielded) /* The socket may have been closed meanwhile, so this looks again. */
         return has_yielded < 0 ? NULL : receive(caller, attempt, args, last);
     Owned result = attempt(size_from(socket.fd), args);
+    if (result == the.unfinished && !blocks(&socket)) {
+        errno = EAGAIN;
+        return PyErr_SetFromErrno(PyExc_OSError);
+    }
+    Owned waiter = NULL;
+    if (result == the.unfinished)
+        Py_SETREF(result, wait_and_retry(caller, &socket, attempt, args, &waiter));
     if (result != the.unfinished)
         return Py_XNewRef(result);
-    if (blocks(&socket))
-        return wait_and_retry(caller, &socket, attempt, args, last);
-    errno = EAGAIN;
-    return PyErr_SetFromErrno(PyExc_OSError);
+    return PyObject_CallFunctionObjArgs(the.receive_later, waiter ?: Py_None, args[0], args[1],
+                                        last > 2 ? args[2] : NULL, NULL);
 }
 
 PyObject *fast_recv(const Caller *caller, PyObject *const *args) {
@@ -138,9 +137,9 @@ PyObject *fast_recv_into(const Caller *caller, PyObject *const *args) {
 
 /* Send all of the data and return its length, or else leave the rest to `send_rest`. */
 static PyObject *transmit(const Caller *caller, PyObject *const *args, PyObject *is_sendall) {
-    __attribute__((cleanup(close_socket))) Socket socket = {0};
+    __attribute__((cleanup(drop_socket))) Socket socket = {0};
     __attribute__((cleanup(PyBuffer_Release))) Py_buffer view = {0};
-    if (!open_socket(args[0], args[2], &socket) || !blocks(&socket) ||
+    if (!inspect_socket(args[0], args[2], &socket) || !blocks(&socket) ||
         !get_bytes(args[1], &view, PyBUF_SIMPLE))
         return DECLINED;
     SET(PEEK(caller->carrier, Carrier_reactor), Reactor_sent_on, socket.fd);
