@@ -25,7 +25,6 @@ from vthreads._core import Shield, current_task
 from vthreads._diagnostics.waits import wait_of
 from vthreads._os import unpatched
 from vthreads._os.unpatched import monotonic
-from vthreads._sync.lock import Lock, RLock
 from vthreads.django._statements import Catalog
 
 # Giving up soon keeps the pool's back-off from outlasting an outage. The next borrower tries again.
@@ -57,7 +56,6 @@ class Loan:
         join_lineage()
         self.task, self.ident, self.lineage = current_task(), threading.get_ident(), lineage.get()
         self.in_transaction = False  # Its own thread writes this, and any may read it.
-        self.turn = Lock()  # It is released when the loan leaves the queue.
 
 
 class Lender:
@@ -66,9 +64,9 @@ class Lender:
         self.catalog = Catalog()
         self.common_info: dict[str, object] = {}
         self._role, self._is_default, self._pid = role, is_default, os.getpid()
-        self._lock = RLock()  # It guards the fields below. A finalizer may re-enter it.
+        self._lock = threading.RLock()  # It guards the fields below. A finalizer may re-enter it.
         self._loans: set[Loan] = set()
-        self._queue: OrderedDict[Loan, None] = OrderedDict()
+        self._queue: OrderedDict[Loan, threading.Event] = OrderedDict()
         self._extra = 0  # The pool has been made larger by so many connections.
         self._returns = 0
 
@@ -151,16 +149,15 @@ class Lender:
                 return
             if 0 < self.pool.max_waiting <= len(self._queue):
                 raise TooManyRequests(f"{len(self._queue)} threads already wait for a connection")
-            loan.turn.acquire()
-            self._queue[loan] = None
+            turn = self._queue[loan] = threading.Event()
             self._admit()
         while True:
             returns = self._returns
-            if loan.turn.acquire(timeout=max(min(_STALL, deadline - monotonic()), 0)):
+            if turn.wait(min(_STALL, deadline - monotonic())):
                 return
             with self._lock:
-                if returns == self._returns and (depth := self._depths()(loan)):
-                    self._set_extra(max(self._extra, min(depth, self._extra + 1)))
+                if returns == self._returns and self._depths()(loan) > self._extra:
+                    self._set_extra(self._extra + 1)
                     self._admit()
                 if loan in self._queue and monotonic() >= deadline:
                     raise PoolTimeout(self._why_exhausted(loan))
@@ -187,9 +184,9 @@ class Lender:
                     self._grant(loan)
 
     def _grant(self, loan: Loan) -> None:
-        if self._queue.pop(loan, False) is None:
+        if (turn := self._queue.pop(loan, None)) is not None:
             self._loans.add(loan)
-            loan.turn.release()
+            turn.set()
 
     def _set_extra(self, extra: int) -> None:
         if extra != self._extra:

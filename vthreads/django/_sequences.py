@@ -12,10 +12,9 @@ from typing import Any
 from psycopg import ClientCursor, Connection
 
 from vthreads._sync.waits import timeout
-from vthreads.django._statements import TOKEN, Statement
+from vthreads.django._statements import SEQUENCE_READERS, TOKEN, Statement
 
 _LONGEST_SAVE = 5.0
-_READERS = {"currval", "lastval"}
 _LAST = "0"  # No sequence has this OID, so it is the key of `lastval`.
 _SAVE = """
     DO $$ DECLARE saved jsonb := '{{}}'; sequence oid; BEGIN
@@ -63,7 +62,7 @@ class Sequences:
 
     def restore(self, connection: Connection[Any], statement: Statement) -> str | None:
         """Return the text to run in place of a statement that reads saved values."""
-        readers = statement.calls & _READERS
+        readers = statement.calls & SEQUENCE_READERS
         if not (self._saved and readers):
             return None
         for name in readers:

@@ -1,6 +1,7 @@
 """A session: what Django takes for one connection. It holds a real one only while it needs one."""
 
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,6 @@ from psycopg.adapt import AdaptersMap
 from psycopg.pq import TransactionStatus
 
 from vthreads._core import Shield
-from vthreads._sync.lock import RLock
 from vthreads.django._lender import Lender, Loan
 from vthreads.django._sequences import Sequences
 from vthreads.django._statements import parse
@@ -39,7 +39,7 @@ class Session:
         self._has_changed_schema = False
         self._sequences = Sequences()
         self._blocks = 0
-        self._lock = RLock()  # Threads may share a session, and any thread may finalize a cursor.
+        self._lock = threading.RLock()  # Any thread may finalize one of the session's cursors.
 
     def open(self) -> None:
         """Fail, as connecting does, if the server cannot be reached."""

@@ -31,6 +31,7 @@ TOKEN = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
+SEQUENCE_READERS = {"currval", "lastval"}
 _ODD = "$"
 _WRITES = {"delete", "insert", "merge", "truncate", "update"}
 _HARMLESS_KINDS = {
@@ -85,7 +86,10 @@ _TABLES = """
             JOIN pg_attrdef ON pg_attrdef.oid = objid WHERE classid = 'pg_attrdef'::regclass
     ) AS uses(relation, sequence) ON relation = oid WHERE relkind IN ('r', 'p') GROUP BY relname
 """
-_READS_SEQUENCES = "SELECT 1 FROM pg_proc WHERE oid >= 16384 AND prosrc ~* 'currval|lastval'"
+_READS_SEQUENCES = """
+    SELECT 1 FROM pg_proc WHERE oid >= 16384 AND prosrc ~* 'currval|lastval'
+        AND NOT pg_is_other_temp_schema(pronamespace)
+"""
 
 
 class Statement(NamedTuple):
@@ -172,7 +176,7 @@ class Catalog:
 
     def expire(self) -> None:
         self._version += 1
-        self._expires_at = 0.0
+        self._schema, self._expires_at = None, 0.0
 
     def refresh(self, connection: Connection[Any]) -> None:
         """Read the catalog if that is due. `connection` is in autocommit mode."""
@@ -213,12 +217,12 @@ def _read_schema(cursor: ClientCursor[Any]) -> _Schema:
     sequences = {table: frozenset(oids) for table, oids in cursor.execute(_TABLES)}
     reads: set[str] = set()
     writes = {"pg_settings"}
-    if cursor.execute(_READS_SEQUENCES).rowcount:  # `Sequences` cannot reach into a function.
-        writes |= {table for table, oids in sequences.items() if oids}
+    reads_sequences = bool(cursor.execute(_READS_SEQUENCES).rowcount)
     readers: defaultdict[str, set[str]] = defaultdict(set)
     writers: defaultdict[str, set[str]] = defaultdict(set)
     for relation, on_read, definition in cursor.execute(_DEFINITIONS):
         part = _parse(definition)
+        reads_sequences |= bool(part.calls & SEQUENCE_READERS)
         # `Sequences` looks after the `nextval` of a default.
         if part.calls - harmless - (set() if on_read else {"nextval"}):
             (reads if on_read else writes).add(relation)
@@ -226,6 +230,8 @@ def _read_schema(cursor: ClientCursor[Any]) -> _Schema:
             writers[name].add(relation)
             if on_read:
                 readers[name].add(relation)
+    if reads_sequences:  # `Sequences` cannot reach into the schema's own code.
+        writes |= {table for table, oids in sequences.items() if oids}
     stateful_reads = _with_users(reads, readers)
     stateful_writes = _with_users({*stateful_reads, *writes}, writers)
     return _Schema(harmless, stateful_reads, stateful_writes, sequences)
