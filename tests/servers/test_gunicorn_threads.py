@@ -17,6 +17,16 @@ from tests.support import PATIENCE, ROOT, environment
 
 # ruff: noqa: F811
 
+OWN_RESPONSE = """
+from gunicorn.http import wsgi
+
+class Response(wsgi.Response):
+    def default_headers(self):
+        return [*super().default_headers(), f"X-Query: {self.req.query}\\r\\n"]
+
+wsgi.Response = Response
+"""
+
 
 @pytest.fixture
 def serve_threads(serve, package):
@@ -66,6 +76,15 @@ def test_a_request_that_does_not_begin_its_answer_in_time_gets_504(serve_threads
     assert answer(begun) == "early, late"
     server.until_logged('"GET /stuck/computing HTTP/1.1" 504')
     assert "Request timed out after 1 s: GET /stuck/waiting" in server.log
+
+
+@pytest.mark.slow
+def test_a_response_class_of_the_users_own_is_used(serve):
+    connection = serve(settings=OWN_RESPONSE).connect()
+    for number in "1", "2":
+        connection.request("GET", f"/?{number}")
+        response = connection.getresponse()
+        assert response.read() and response.headers["X-Query"] == number
 
 
 def run_gunicorn(*words, **variables):

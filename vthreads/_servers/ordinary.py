@@ -37,7 +37,8 @@ _OLDEST_PARSER = [0, 6, 14]  # Earlier ones let through some of what gunicorn re
 _MOST_TEMPLATES = 1024
 _ASKS_THE_SERVER = frozenset({"HTTP_EXPECT", "HTTP_TRANSFER_ENCODING", "HTTP_UPGRADE"})
 _NO_HEADERS = b"GET / HTTP/1.0\r\n\r\n"
-# The target is printable ASCII with no fragment. The C parser alone would allow more spaces.
+# The target is printable ASCII with no fragment. The C parser alone would allow more spaces, and
+# an empty first line.
 _PLAIN_LINE = re.compile(rb'[!-~]+ (/[!"$-~]*) HTTP/1\.[01]\r\n')
 _LONGEST_LENGTH = 18  # A `Content-Length` of more digits is unusual.
 
@@ -112,7 +113,7 @@ class OrdinaryRequests:
 
         peer.unread, unreader = data[fields.pop("_consumed") :], None
         environ, path = environ | fields, fields["PATH_INFO"]
-        environ["REQUEST_METHOD"], environ["wsgi.url_scheme"] = request.method, request.scheme
+        environ["wsgi.url_scheme"] = request.scheme
         environ["RAW_URI"], environ["gunicorn.socket"] = line[1].decode(), sock
         if "%" in path:
             environ["PATH_INFO"] = util.unquote_to_wsgi_str(path)
@@ -148,8 +149,7 @@ class OrdinaryRequests:
         lines += [f"{name}: {value}" for name, value in headers.items() if value is not None]
         head = "\r\n".join([*lines, "\r\n"]).encode("latin-1")
         try:
-            parser = RequestParser(self._cfg, [head], address)
-            request = next(parser)
+            request = next(RequestParser(self._cfg, [head], address))
             _, environ = wsgi.create(request, None, address, server, self._cfg)
         except ParseException:
             return None, {}

@@ -1,5 +1,7 @@
 """gunicorn's response, with fewer sends and less repeated work. Every rule stays gunicorn's."""
 
+import functools
+from collections.abc import Iterable
 from typing import Any
 
 from gunicorn.http import wsgi
@@ -27,8 +29,26 @@ class _Openings(dict[tuple[object, ...], list[str]]):
 _openings = _Openings()
 
 
+@functools.lru_cache(maxsize=1024, typed=True)
+def _effect_of(name: str, value: str) -> Any:
+    """A response to which gunicorn has applied this header alone. Most recur in every answer."""
+    response = _Base(None, None, None)
+    response.process_headers([(name, value)])
+    return response
+
+
 class Response(_Base):  # type: ignore[misc, valid-type]
     sock: Any
+    headers: list[tuple[str, str]]
+
+    def process_headers(self, headers: Iterable[tuple[str, str]]) -> None:
+        for name, value in headers:
+            effect = _effect_of(name, value)
+            self.headers += effect.headers
+            if effect.response_length is not None:
+                self.response_length = effect.response_length
+            if effect.upgrade:
+                self.upgrade = True
 
     def is_chunked(self) -> bool:
         # The first test only saves reading gunicorn's settings, which is slow.
@@ -64,4 +84,7 @@ class Response(_Base):  # type: ignore[misc, valid-type]
 
 def is_customized() -> bool:
     """Whether the user has changed gunicorn's response, as some do to hide the `Server` header."""
-    return wsgi.Response is not _Base or _Base.default_headers.__module__ != wsgi.__name__
+    return not (
+        wsgi.Response is _Base
+        and _Base.default_headers.__module__ == _Base.process_headers.__module__ == wsgi.__name__
+    )
