@@ -130,6 +130,31 @@ def test_a_platform_thread_takes_its_merge_queue_along_when_it_ends():
 
 
 @without_gil
+def test_a_finalizer_that_outlives_its_threads_locals_leaves_no_host_behind():
+    @program
+    def _():
+        import contextvars
+        import threading
+
+        import vthreads
+        from tests.support import until
+        from vthreads._core import known_hosts
+        from vthreads._os import unpatched
+
+        vthreads.patch_all()
+        lock, variable, finalized = threading.RLock(), contextvars.ContextVar("late"), []
+
+        class Late:
+            def __del__(self):
+                with lock, lock:
+                    finalized.append(threading.get_ident())
+
+        unpatched.start_thread(lambda: variable.set(Late()) and None, ())
+        until(lambda: finalized)
+        assert finalized[0] not in known_hosts()
+
+
+@without_gil
 def test_no_collection_begins_in_a_platform_threads_brief_section():
     @program
     def _():
@@ -165,10 +190,10 @@ def test_an_audit_hook_that_takes_a_lock_can_run_in_the_merge_queues_calls():
         from vthreads._cpython import merge_queues
 
         vthreads.patch_all()
-        lock, box = threading.RLock(), []
+        box = []
 
         def hook(event, arguments):
-            with lock:
+            with threading.RLock():
                 pass
 
         def make_and_wait():

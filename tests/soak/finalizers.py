@@ -4,6 +4,7 @@ import collections
 import gc
 import io
 import logging
+import os
 import queue
 import threading
 import time
@@ -93,13 +94,15 @@ def finalizers(rng):
 @workload
 def dropped_elsewhere(rng):
     """Objects are made on one thread and dropped on another, and their finalizers may wait."""
-    lock, jobs, finalized = threading.RLock(), queue.Queue(5), []
+    lock, jobs, finalized, parent = threading.RLock(), queue.Queue(5), [], os.getpid()
 
     class Job:
         def __init__(self, number, rng):
             self.number, self.rng = number, rng
 
         def __del__(self):
+            if os.getpid() != parent:  # Another workload's fork may have left the lock held.
+                return
             with lock:
                 dawdle(self.rng)
             finalized.append(self.number)

@@ -2,15 +2,15 @@
 
 import _thread
 import threading
-from collections import defaultdict
 from collections.abc import Callable
 
 from vthreads._config import FREE_THREADED
 from vthreads._core import lifecycle
 from vthreads._core.platform_host import PlatformHost
 from vthreads._core.task import Host, Task
-from vthreads._cpython import interpreter, merge_queues, threads
+from vthreads._cpython import interpreter, merge_queues, sections, threads
 from vthreads._cpython.sections import atomic, atomic_step, get_ident
+from vthreads._os.unpatched import get_native_id
 
 _RECORD = "_vthreads_record"  # This attribute of an OS thread's `Thread` object holds its task.
 
@@ -51,6 +51,9 @@ def task_of_platform_thread(thread: threading.Thread, ident: int) -> Task:
 @atomic
 def _adopt_thread() -> Host:
     ident = get_ident()
+    if FREE_THREADED and merge_queues.is_ending(sections.thread_state()):
+        return _host_while_ending(ident)
+    _ending_hosts.pop(ident, None)
     thread = threads.platform_thread(ident)
     # The stand-in that `threading` makes for a thread started by C can outlive that thread.
     if thread is None or type(thread) is threads.stdlib._DummyThread:
@@ -66,8 +69,31 @@ def _adopt_thread() -> Host:
     return host
 
 
+def _host_while_ending(ident: int) -> Host:
+    """CPython frees what other threads have dropped after a thread's locals, so nothing would
+    remove a host that those finalizers left in `hosts`."""
+    host = _ending_hosts.get(ident)
+    if host is None or host.native_id != get_native_id():
+        host = _ending_hosts[ident] = PlatformHost(Task.of_platform(ident))
+    return host
+
+
+class _Hosts(dict[int, Host]):
+    """As a `defaultdict`, but `adopt` decides whether to store the host that it returns."""
+
+    __slots__ = ("adopt",)
+
+    def __init__(self) -> None:
+        self.adopt: Callable[[], Host] = _adopt_thread
+
+    @atomic_step
+    def __missing__(self, ident: int) -> Host:
+        return self.adopt()
+
+
 _storage = _thread._local()
-hosts: defaultdict[int, Host] = defaultdict(_adopt_thread)  # This is by OS thread.
+_ending_hosts: dict[int, PlatformHost] = {}  # An entry stays until its ident is used again.
+hosts = _Hosts()  # This is by OS thread.
 interpreter.share(hosts, get_ident)
 host_of_shadow: Callable[[], Host | None] = type(None)  # The gates replace it.
 

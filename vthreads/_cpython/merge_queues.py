@@ -198,12 +198,17 @@ _all: dict[int, MergeQueue] = {}  # These are by OS thread.
 by_section: dict[int, MergeQueue] = {}  # Sections divert these. Carriers' queues are left out.
 
 
+def is_ending(thread_state: int) -> bool:
+    """Whether CPython has begun to clear this thread state."""
+    return bool(capi.words(thread_state, _STATUS + 1)[_STATUS] & _IS_ENDING)
+
+
 def open_own() -> MergeQueue | None:
     """Give the calling thread a queue, in the plain state. It must call `close_own` as it ends."""
     if not FREE_THREADED:
         return None
     ident, state = _get_ident(), capi.current_thread_state()
-    if ident not in _all and not capi.words(state, _SIZE)[_STATUS] & _IS_ENDING:
+    if ident not in _all and not is_ending(state):
         _all[ident] = by_section[ident] = MergeQueue()
     return _all.get(ident)
 

@@ -91,6 +91,9 @@ def _thread_state_despite_audit_hooks() -> int:
         _asking.discard(ident)
 
 
+thread_state = (
+    _thread_state_despite_audit_hooks if sys.version_info >= (3, 14) else capi.current_thread_state
+)
 _asking: set[int] = set()
 _BLANK_STATE = buffers.hold_forever(mmap(-1, THREAD_STATE_SIZE, flags=MAP_PRIVATE))
 
@@ -155,11 +158,7 @@ _GLOBALS = {
     "_get_ident": get_ident,
     "_merge_queue": merge_queues.by_section.get,
     "_ALL_INTS": _ALL_INTS,
-    "_current_thread_state": (
-        _thread_state_despite_audit_hooks
-        if sys.version_info >= (3, 14)
-        else capi.current_thread_state
-    ),
+    "_current_thread_state": thread_state,
     "_enter_tracing": capi.enter_tracing,
     "_leave_tracing": capi.leave_tracing,
 }

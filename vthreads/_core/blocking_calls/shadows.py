@@ -78,7 +78,7 @@ def start(compiled: ModuleType) -> str | None:
     if fault is None:
         _is_started = True
         _config.listeners.append(_apply_settings)
-        hosts.default_factory = _with_shadows(hosts.default_factory)
+        hosts.adopt = _with_shadows(hosts.adopt)
         current.host_of_shadow = _host_of_shadow
         own_threads.go_home, own_threads.go_back = compiled.go_home, binding.go_back
         forking.guards.append(_CallerStandingBy)
@@ -109,8 +109,7 @@ def _host_of_shadow() -> Host | None:
     return _host_of(get_ident(), task) if task else None
 
 
-def _with_shadows(adopt_thread: Callable[[], Host] | None) -> Callable[[], Host]:
-    assert adopt_thread is not None
+def _with_shadows(adopt_thread: Callable[[], Host]) -> Callable[[], Host]:
     return sections.atomic_step(lambda: _host_of_shadow() or adopt_thread())
 
 
