@@ -76,7 +76,7 @@ class BaseLock(metaclass=_AlsoNative):
         self._waiters: ParkingLot | None = None  # It is made by the first thread that must wait.
 
     def _at_fork_reinit(self) -> None:
-        self._state.clear()
+        self._state = {}  # Without the GIL, a fork can leave the old dict's own mutex locked.
         self._waiters = None
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
