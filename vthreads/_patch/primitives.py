@@ -3,6 +3,8 @@
 They are Python code that changes a value and then wakes a thread, so an exception between the two
 steps would strand that thread. A method that never calls users' code becomes an atomic section.
 Every other method becomes an atomic step, which keeps signals and preemption out of its own frame.
+
+The algorithms stay the stdlib's. The C fast paths do the common case of queues and semaphores.
 """
 
 import concurrent.futures._base as futures

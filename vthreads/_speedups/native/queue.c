@@ -3,14 +3,13 @@
 
 /* The attributes of a queue. Each is owned, or NULL. */
 typedef struct {
-    PyObject *attributes, *not_empty, *not_full;
+    PyObject *attributes, *not_empty;
     Mutex mutex;
 } Queue;
 
 static void close_queue(Queue *queue) {
     Py_XDECREF(queue->attributes);
     Py_XDECREF(queue->not_empty);
-    Py_XDECREF(queue->not_full);
     Py_XDECREF(queue->mutex.lock);
 }
 
@@ -21,7 +20,6 @@ static int open_queue(const Caller *caller, PyObject *object, Queue *queue) {
     if (!(queue->attributes = PyObject_GenericGetDict(object, NULL)))
         return -1;
     queue->not_empty = item_of(queue->attributes, name.not_empty);
-    queue->not_full = item_of(queue->attributes, name.not_full);
     queue->mutex = (Mutex){condition_field(queue->not_empty, name._lock, the.Lock), HAS_GIL};
     return queue->mutex.lock ? take_mutex(caller, &queue->mutex) : 0;
 }
@@ -65,7 +63,8 @@ static PyObject *try_get(const Queue *queue) {
         return DECLINED;
     if (!Py_SIZE(items))
         return is_shut_down(queue) ? DECLINED : UNFINISHED;
-    Owned producers = condition_field(queue->not_full, name._waiters, the.deque);
+    Owned not_full = item_of(queue->attributes, name.not_full);
+    Owned producers = condition_field(not_full, name._waiters, the.deque);
     if (!producers || !has_method(queue, name._get, the.queue_get))
         return DECLINED;
     Owned item = PyObject_Vectorcall(the.popleft, &items, 1, NULL);
@@ -75,7 +74,6 @@ static PyObject *try_get(const Queue *queue) {
 /* Put `item`, or get one if it is NULL. The mutex is held. */
 static PyObject *transfer(const Caller *caller, Queue *queue, PyObject *item, bool may_wait,
                           PyObject *timeout) {
-    PyObject *condition = item ? queue->not_full : queue->not_empty;
     Owned deadline = NULL;
     for (;;) {
         Owned result = item ? try_put(queue, item) : try_get(queue);
@@ -85,6 +83,8 @@ static PyObject *transfer(const Caller *caller, Queue *queue, PyObject *item, bo
             PyErr_SetNone(item ? the.Full : the.Empty);
             return NULL;
         }
+        Owned condition =
+            item ? item_of(queue->attributes, name.not_full) : Py_NewRef(queue->not_empty);
         Owned waiters = condition_field(condition, name._waiters, the.deque);
         if (!waiters || !can_park(caller))
             return DECLINED;
