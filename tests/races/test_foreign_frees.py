@@ -179,22 +179,21 @@ def test_no_collection_begins_in_a_platform_threads_brief_section():
 
 
 @without_gil
-def test_an_audit_hook_that_takes_a_lock_can_run_in_the_merge_queues_calls():
+def test_an_audit_hook_can_enter_sections_as_a_merge_queue_opens_and_closes():
     @program
     def _():
         import sys
-        import threading
 
         import vthreads
-        from vthreads._core import known_hosts
+        from vthreads._core import atomic, current_task, known_hosts
         from vthreads._cpython import merge_queues
 
         vthreads.patch_all()
         box = []
 
+        @atomic
         def hook(event, arguments):
-            with threading.RLock():
-                pass
+            current_task()
 
         def make_and_wait():
             box.append([])
