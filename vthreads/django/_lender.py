@@ -30,7 +30,7 @@ from vthreads.django._statements import Catalog
 # Giving up soon keeps the pool's back-off from outlasting an outage. The next borrower tries again.
 DEFAULT_POOL = {"min_size": 0, "max_size": 20, "reconnect_timeout": 1}
 _STALL = 0.25  # The pool stands still if no connection comes back for so many seconds.
-_LONGEST_CLOSE = 1.0  # The server gets so long to end a session, and so release its locks.
+_LONGEST_CLOSE = 5.0  # The server gets so long to end a session, and so release its locks.
 _GENERATIONS = 32  # A timer that starts the next timer would otherwise have an endless lineage.
 _LENDER, _DISCARDED = "_vthreads_lender", "_vthreads_discarded"
 # These fields of `Connection.info` are the same for all connections of a pool.
@@ -106,7 +106,8 @@ class Lender:
         loan, deadline = Loan(), monotonic() + self.pool.timeout
         try:
             self._wait_for_turn(loan, deadline)
-            while _has_input(connection := self._get(deadline)):  # The server has hung up.
+            # An idle connection has input only if the server has hung up.
+            while _has_input(connection := self._get(deadline)) and monotonic() < deadline:
                 self._discard(connection)
             if not self.common_info:
                 self.common_info = {name: getattr(connection.info, name) for name in _COMMON_INFO}
