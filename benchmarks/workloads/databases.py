@@ -73,6 +73,6 @@ def django_view(run: Run) -> Figures:
     rounds=1,
 )
 def django_streams(run: Run) -> Figures:
-    """A stream lasts for two events, so 500 a second means that all 1,000 are always open."""
+    """A stream lasts 2 s, so a client can finish four in the 9 s: at most 444 a second in all."""
     clients, seconds, pause = run.size((1000, 9, 1), (10, 1, 0.1))
     return _under_wrk(run, f"events?pause={pause}", clients, seconds, "streams/s")

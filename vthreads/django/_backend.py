@@ -37,7 +37,7 @@ def add_default_pool(backend: type[DatabaseWrapper], settings: dict[str, Any]) -
 
 
 def install() -> None:
-    rebind(DatabaseWrapper, "ensure_connection", _ensure_connection)
+    _override(BaseDatabaseWrapper, "ensure_connection", _ensure_connection)
     _override(DatabaseWrapper, "get_new_connection", _get_new_connection)
     _override(DatabaseWrapper, "create_cursor", _create_cursor)
     _override(DatabaseWrapper, "is_usable", _is_usable)
@@ -69,11 +69,11 @@ def _session_of(database: DatabaseWrapper) -> Session | None:
     return connection._vthreads_session if type(connection) is ConnectionProxy else None
 
 
-def _ensure_connection(database: DatabaseWrapper) -> None:
+def _ensure_connection(original: Method, database: BaseDatabaseWrapper) -> None:
     """Tell Django's own connecting from a call of `connect`, whose caller wants a connection."""
     database._vthreads_is_implicit = True
     try:
-        BaseDatabaseWrapper.ensure_connection(database)  # Test runners replace this one.
+        original(database)
     finally:
         database._vthreads_is_implicit = False
 
