@@ -108,7 +108,7 @@ def _measure(run: Run, load: Load, **variables: str) -> Figures:
             _wrk(run, url, load, 1)  # to warm up
         before = processor_time()
         requests, seconds, p99 = _wrk(run, url, load, load.seconds)
-        assert requests or run.quick
+        assert requests or run.quick, "no request was answered; the machine may be too busy"
         if os.environ.get(CPU_TIME):
             seconds = max(processor_time() - before, 0.01)
     return {"requests/s": requests / seconds, "p99 ms": p99}
