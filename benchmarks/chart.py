@@ -1,4 +1,4 @@
-"""One chart: how many times as fast as each peer vthreads is, on six kinds of work.
+"""One chart: how many times as fast as each peer vthreads is, on six kinds of web request.
 
 To draw it from several runs, with the median of their ratios:
 
@@ -16,16 +16,16 @@ from matplotlib.figure import Figure
 _ROWS = {
     "serving.flask_waiting": "Flask, waiting 10 ms",
     "serving.flask_query": "Flask with a PostgreSQL query",
-    "serving.bare": "A bare web app",
-    "network.echo": "TCP echo",
-    "scheduling.queue_round_trip": "Queue round trip",
-    "scheduling.spawn": "Start and join a thread",
+    "serving.bare": "A bare app",
+    "serving.no_keep_alive": "Without keep-alive",
+    "serving.tls": "Over TLS",
+    "serving.large_answer": "A 1 MB answer",
 }
-_PEERS = [
-    ({"gevent"}, "gevent", "#d9541e"),
-    ({"uvicorn", "uvloop"}, "asyncio on uvloop (uvicorn; FastAPI for Flask)", "#2f6f9f"),
-    ({"granian"}, "granian", "#777777"),
-]
+_PEERS = {
+    "gevent": ("gevent", "#d9541e"),
+    "uvicorn": ("uvicorn (FastAPI in Flask's place)", "#2f6f9f"),
+    "granian": ("granian", "#777777"),
+}
 _BAR = 0.27
 
 Results = list[dict[str, Any]]
@@ -40,23 +40,22 @@ def times_better(figure: str, ours: float, theirs: float) -> float:
     return 1 / times if figure.endswith("/s") else times
 
 
-def _ratios(runs: list[Results], name: str, peers: set[str]) -> list[float]:
-    """One for each run that has vthreads and one of `peers`, on the benchmark's first figure."""
+def _ratios(runs: list[Results], name: str, peer: str) -> list[float]:
+    """One for each run that has both vthreads and `peer`, on the benchmark's first figure."""
     return [
         times_better(figure, median(by_peer["vthreads"]), median(by_peer[peer]))
         for results in runs
         for result in results
         for figure, by_peer in list(result["samples"].items())[:1]
-        if result["name"] == name and "vthreads" in by_peer
-        for peer in peers & by_peer.keys()
+        if result["name"] == name and {"vthreads", peer} <= by_peer.keys()
     ]
 
 
 def draw(path: Path, caption: str, runs: list[Results]) -> None:
     figure = Figure(figsize=(8, 4.8), layout="constrained")
     axes = figure.add_subplot()
-    for side, (peers, label, colour) in enumerate(_PEERS, -1):
-        found = {row: _ratios(runs, name, peers) for row, name in enumerate(_ROWS)}
+    for side, (peer, (label, colour)) in enumerate(_PEERS.items(), -1):
+        found = {row: _ratios(runs, name, peer) for row, name in enumerate(_ROWS)}
         times = {row + side * _BAR: median(ratios) for row, ratios in found.items() if ratios}
         bars = axes.barh(list(times), list(times.values()), _BAR, color=colour, label=label)
         backing = {"facecolor": "white", "edgecolor": "none", "pad": 1}
@@ -69,7 +68,7 @@ def draw(path: Path, caption: str, runs: list[Results]) -> None:
     axes.tick_params(length=0)
     axes.spines[["top", "right", "bottom"]].set_visible(False)
     axes.legend(title="Compared with", loc="upper right", frameon=False, alignment="left")
-    axes.set_title("How many times as fast vthreads is", loc="left", fontweight="bold")
+    axes.set_title("How many times as many requests vthreads serves", loc="left", fontweight="bold")
     axes.set_xlabel(caption, loc="right", fontsize=8, color="#555")
     figure.savefig(path, dpi=110)
 
