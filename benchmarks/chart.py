@@ -67,7 +67,7 @@ def draw(path: Path, caption: str, runs: list[Results]) -> None:
     axes.margins(x=0.1)
     axes.tick_params(length=0)
     axes.spines[["top", "right", "bottom"]].set_visible(False)
-    axes.legend(title="Compared with", loc="upper right", frameon=False, alignment="left")
+    axes.legend(title="Compared with", loc="lower right", frameon=False, alignment="left")
     axes.set_title("How many times as many requests vthreads serves", loc="left", fontweight="bold")
     axes.set_xlabel(caption, loc="right", fontsize=8, color="#555")
     figure.savefig(path, dpi=110)
