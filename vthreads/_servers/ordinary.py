@@ -9,6 +9,7 @@ version and peer, and headers such as `Host` and `X-Forwarded-Proto`. So gunicor
 with those alone, once, and its result is the template for all that share them.
 """
 
+import contextlib
 import copy
 import functools
 import io
@@ -41,6 +42,7 @@ _NO_HEADERS = b"GET / HTTP/1.0\r\n\r\n"
 # an empty first line.
 _PLAIN_LINE = re.compile(rb'[!-~]+ (/[!"$-~]*) HTTP/1\.[01]\r\n')
 _LONGEST_LENGTH = 18  # A `Content-Length` of more digits is unusual.
+_error_log = logging.getLogger("gunicorn.error")
 
 
 def has_parser() -> bool:
@@ -54,7 +56,7 @@ def are_possible(cfg: Any) -> bool:
         getattr(cfg, "protocol", "http") == "http"
         and getattr(cfg, "http_parser", "auto") != "python"
         and cfg.pre_request is config.PreRequest.default
-        and not logging.getLogger("gunicorn.error").isEnabledFor(logging.DEBUG)  # That hook logs.
+        and not _error_log.isEnabledFor(logging.DEBUG)  # That hook logs.
         and not is_customized()
     )
 
@@ -66,7 +68,11 @@ class _ErrorStream(io.RawIOBase):
         self._cfg = cfg
 
     def write(self, data: object) -> None:
-        wsgi.WSGIErrorsWrapper(self._cfg).write(data)
+        with contextlib.ExitStack() as locks:  # A handler has no file while it is being reopened.
+            for handler in _error_log.handlers:
+                handler.acquire()
+                locks.callback(handler.release)
+            wsgi.WSGIErrorsWrapper(self._cfg).write(data)
 
     def close(self) -> None:
         """It stays open, because requests share it."""
