@@ -6,7 +6,8 @@ not count towards `max_carriers`.
 
 from collections import deque
 from collections.abc import Callable
-from typing import Generic, Protocol, TypeVar
+from contextvars import Context
+from typing import Generic, Protocol, TypeVar, cast
 
 from greenlet import getcurrent
 
@@ -66,19 +67,25 @@ class BlockingCall(Generic[T]):
         bounded: bool,
     ) -> None:
         self.fn, self._args, self._kwargs, self.bounded = fn, args, kwargs, bounded
+        self._value: T | None = None
         self._error: BaseException | None = None
+        self._context: Context | None = None
 
     def make(self, carrier: Carrier, compensators: "Compensators") -> T:
         self._is_atomic = carrier.thread_state.section[0] >= sections.INSIDE
-        # 3.11's subinterpreters share the patched file types, and a switch inside one crashes.
-        if not (carrier.thread_state.is_current() and self._hand_off(carrier, compensators)):
-            return self.fn(*self._args, **self._kwargs)
-        if self._error is None:
-            return self._value
         try:
-            raise self._error
+            # 3.11's subinterpreters share the patched file types, and a switch inside one crashes.
+            if not (carrier.thread_state.is_current() and self._hand_off(carrier, compensators)):
+                return self.fn(*self._args, **self._kwargs)
+            if self._error is not None:
+                raise self._error
+            return cast("T", self._value)
         finally:
-            self._error = None  # Its traceback holds this frame.
+            # An error's traceback holds this frame. And without the GIL this object is freed late,
+            # because the compensating carrier has dropped a reference to it.
+            self._value = self._error = self._context = None
+            del self._args, self._kwargs
+            self.fn = cast("Callable[..., T]", int)  # A dump may still be reading it.
 
     @atomic
     def _hand_off(self, carrier: Carrier, compensators: "Compensators") -> bool:
@@ -112,7 +119,7 @@ class BlockingCall(Generic[T]):
             host.task.shadow.mount()
         try:
             if self._is_atomic:
-                self._value: T = self.fn(*self._args, **self._kwargs)
+                self._value = self.fn(*self._args, **self._kwargs)
             else:
                 self._value = call_out(self.fn, *self._args, **self._kwargs)
         except BaseException as error:
