@@ -44,9 +44,12 @@ def _sort_in_c(rng, in_callback):
     expect(list(numbers), list(range(5)), "what qsort sorted")
 
 
+# Without the GIL NumPy never frees a ufunc, so there is only this one.
+_double = numpy.frompyfunc(lambda number, in_callback: (in_callback(), 2 * number)[1], 2, 1)
+
+
 def _map_in_numpy(rng, in_callback):
-    double = numpy.frompyfunc(lambda number: (in_callback(), 2 * number)[1], 1, 1)
-    expect(double(numpy.arange(4)).tolist(), [0, 2, 4, 6], "what a ufunc gave")
+    expect(_double(numpy.arange(4), in_callback).tolist(), [0, 2, 4, 6], "what a ufunc gave")
 
 
 def _parse_in_lxml(rng, in_callback):
