@@ -176,7 +176,7 @@ def test_memory_is_returned_after_a_burst():
         go.set()
         results(threads)
         threads.clear()
-        until(lambda: resident() - before < (peak - before) / 8)
+        until(lambda: resident() - before < (peak - before) / 4)  # Without a trim, half stays.
 
 
 def test_a_carrier_that_retires_just_after_a_pin_is_freed():

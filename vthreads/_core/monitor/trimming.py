@@ -13,12 +13,14 @@ class Trimmer:
     """It belongs to the monitor."""
 
     def __init__(self) -> None:
-        self._peak = self._last = 0
+        self._last = 0
+        self._trim_below = 0
 
     def look(self, threads: int, is_idle: bool) -> None:
-        """Trim once most of the threads have ended, and the rest have stopped ending."""
-        has_settled = is_idle or threads >= self._last
-        self._peak, self._last = max(self._peak, threads), threads
-        if has_settled and self._peak >= _BURST + 2 * threads:
-            self._peak = threads
+        """Trim once three quarters of the threads have ended, and the rest have stopped ending."""
+        has_settled, self._last = is_idle or threads >= self._last, threads
+        if threads >= _BURST:
+            self._trim_below = max(self._trim_below, threads // 4)
+        if has_settled and threads < self._trim_below:
+            self._trim_below = threads // 4  # The rest may end later.
             libc.trim_heap()

@@ -61,7 +61,7 @@ class Watch:
         forced_at = forcing.due_at(carrier.task)
         due = min(progress + self._longest_silence(interval, usage), forced_at)
         if now < due and not self.tries:
-            return min(due - now, time_slice)
+            return min(min(progress + time_slice, forced_at) - now, time_slice)
         self.tries += 1
         self._instruction = instruction or self._request.call_in_progress()
         self._request.arm(WHOLE_STACK if forced_at <= now else self.tries)
