@@ -25,7 +25,13 @@ LAYERS = [
     ["_simulation", "_servers", "_cli"],
     ["__init__", "__main__", "celery", "django", "gunicorn", "opentelemetry", "testing"],
 ]
-FAST_SCHEDULER = "vthreads._speedups.scheduler"  # It shows the core's insides to the C fast paths.
+INSIDE_THE_CORE = ["_core", "_speedups"]  # The fast paths work on the core's own objects.
+SCHEDULER_FIELDS = {
+    *("compensators", "greenlet", "hub", "hub_due", "idle_task", "idle_workers", "mounted_at"),
+    *("past_counts", "pools", "queues", "reactor", "registry", "regular", "sleeping", "ticket"),
+    *("timers", "thread_state"),
+}
+READ_ONLY_FIELDS = {"cooperative", "interruption", "permit", "pinned", "scopes", "shadow", "task"}
 LAYER_OF = {package: number for number, packages in enumerate(LAYERS) for package in packages}
 
 SOURCES = {
@@ -75,13 +81,36 @@ def test_there_are_no_import_circles():
 
 def test_the_core_is_entered_only_through_its_facade():
     assert not offences(
-        lambda module, name: module == FAST_SCHEDULER or not name.startswith("vthreads._core.")
+        lambda module, name: (
+            package_of(module) in INSIDE_THE_CORE or not name.startswith("vthreads._core.")
+        )
     )
 
 
-@pytest.mark.parametrize(
-    "module", [name for name in SOURCES if package_of(name) != "_core" and name != FAST_SCHEDULER]
-)
+OUTSIDE_THE_CORE = [name for name in SOURCES if package_of(name) not in INSIDE_THE_CORE]
+
+
+def uses_of_scheduler_fields(tree):
+    """An object may have fields of its own with those names, so `self` is left out."""
+    return [
+        f"line {node.lineno}: {ast.unparse(node)}"
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute)
+        and getattr(node.value, "id", None) != "self"
+        and (
+            node.attr in SCHEDULER_FIELDS
+            or (node.attr in READ_ONLY_FIELDS and not isinstance(node.ctx, ast.Load))
+        )
+    ]
+
+
+def test_no_module_outside_the_core_touches_the_schedulers_fields():
+    assert len(uses_of_scheduler_fields(ast.parse("host.task.scopes += waiter.ticket"))) == 2
+    uses = {module: uses_of_scheduler_fields(TREES[module]) for module in OUTSIDE_THE_CORE}
+    assert {module: lines for module, lines in uses.items() if lines} == {}
+
+
+@pytest.mark.parametrize("module", OUTSIDE_THE_CORE)
 def test_a_module_outside_the_core_uses_only_exported_names_and_no_greenlet(module):
     assert "greenlet" not in IMPORTS[module]
     for node in ast.walk(TREES[module]):

@@ -7,7 +7,7 @@ import pytest
 
 import vthreads
 from tests.support import PATIENCE, os_thread, quiet, results, until, until_parked
-from vthreads._core import current_host
+from vthreads._core import ParkingLot, current_host
 from vthreads._core.scheduler import locality, placement
 
 
@@ -78,3 +78,33 @@ def test_workers_are_spread_after_a_burst_of_brief_threads(after_brief_threads):
 
 def test_an_only_child_stays_with_its_parent(on_two_carriers):
     assert on_two_carriers(lambda: {vthreads.run(os_thread) for _ in range(20)} == {os_thread()})
+
+
+def test_a_job_goes_to_an_idle_worker_whose_carrier_is_free():
+    idle, woken, stop = ParkingLot(), [], []
+
+    def work():
+        idle.wait("a job", bool, None)
+        woken.append(os_thread())
+
+    def compute():
+        woken.append(os_thread())
+        while not stop:
+            pass
+
+    with vthreads.Scheduler(1) as busy, vthreads.Scheduler(1) as free:
+        workers = []
+        for scheduler in busy, busy, free, busy:
+            workers.append(quiet().scheduler(scheduler).start(work))
+            until_parked(workers[-1])
+        try:
+            busy._pool.settings = busy._pool.settings._replace(time_slice=0)
+            quiet().scheduler(busy).start(compute)
+            until(lambda: woken)
+            idle.wake_least_busy()
+            workers[2].join(PATIENCE)
+            assert len(set(woken)) == len(woken) == 2
+        finally:
+            stop.append(True)
+            idle.wake_all()
+        results(workers)

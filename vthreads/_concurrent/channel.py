@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, Final, Generic, Self, TypeVar
 
-from vthreads._core import Waiter, atomic, atomic_step, current_host
+from vthreads._core import Waiter, WaiterShare, atomic, atomic_step, current_host
 from vthreads._sync.condition import discard_waiter
 from vthreads._sync.lock import Lock
 from vthreads._sync.waits import deadline_after
@@ -45,19 +45,18 @@ class _Sender(Waiter):
     item: Any  # It has the channel's type of item, or is None once the wait has ended.
 
 
-class Branch:
+class Branch(WaiterShare):
     """One case of a `select`, in a channel's queue. All the cases share one waiter."""
 
-    __slots__ = ("_index", "_waiter", "item", "ticket")
+    __slots__ = ("_index", "item")
 
     def __init__(self, waiter: Waiter, index: int, item: object) -> None:
-        self._waiter = waiter
+        super().__init__(waiter)
         self._index = index
         self.item: Any = item
-        self.ticket = waiter.ticket  # `discard_waiter` sweeps out a branch when this is empty.
 
     def wake(self, parcel: object) -> bool:
-        return self._waiter.wake((self._index, parcel))
+        return self.waiter.wake((self._index, parcel))
 
 
 class Case(Generic[T_co]):

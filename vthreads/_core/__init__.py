@@ -42,7 +42,7 @@ from vthreads._core.descriptors import (
 )
 from vthreads._core.monitor import collector, pacing, stalls
 from vthreads._core.monitor.preemption import allow_while_holding_locks
-from vthreads._core.parking_lot import ParkingLot, join, take_permit, unpark
+from vthreads._core.parking_lot import ParkingLot, WaiterShare, join, take_permit, unpark
 from vthreads._core.runtime import next_ident, number_of, runtime
 from vthreads._core.scheduler import bound_carrier, finalizers
 from vthreads._core.scheduler.carrier import Carrier, call_on_mount, use_context
@@ -100,6 +100,7 @@ __all__ = [
     "Wait",
     "WaitKind",
     "Waiter",
+    "WaiterShare",
     "join",
     "take_permit",
     "unpark",

@@ -1,5 +1,6 @@
 """Where threads wait for one thing, in the order of their arrival; joining a task; and permits."""
 
+import contextlib
 import operator
 from collections import deque
 from collections.abc import Callable
@@ -16,6 +17,15 @@ from vthreads._os import unpatched
 _SHORT = 32  # A queue of up to this many waiters is searched.
 # Multiples of the golden ratio have evenly spread fractions, so they serve as repeatable dice.
 _dice = count(0.0, (5**0.5 - 1) / 2)
+
+
+class WaiterShare:
+    """An entry in one of several queues that a single waiter is in. It is spent when that is."""
+
+    __slots__ = ("ticket", "waiter")
+
+    def __init__(self, waiter: Waiter) -> None:
+        self.waiter, self.ticket = waiter, waiter.ticket
 
 
 def discard_waiter(waiters: deque[Waiter] | list[Wait], waiter: Waiter) -> None:
@@ -73,6 +83,20 @@ class ParkingLot(deque[Waiter]):
                 pass
         except IndexError:
             pass
+
+    @atomic
+    def wake_least_busy(self) -> None:
+        """As `wake_one`, for a pool's idle workers: pass over those whose carrier has work.
+
+        A started thread cannot move to an idle core, so the job must go to a worker that is there.
+        """
+        here = current_host()
+        with contextlib.suppress(IndexError):
+            for _ in range(min(len(self), _SHORT) - 1):
+                if self[0].host.is_free_for(here):
+                    break
+                self.rotate(-1)
+        self.wake_one()
 
     @atomic
     def wake_all(self) -> None:

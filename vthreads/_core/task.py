@@ -239,6 +239,10 @@ class Task:
     def withdraw_interrupt(self) -> None:
         self.interruption = None
 
+    def prepare_for_reuse(self) -> None:
+        """On its own thread, between two jobs: forget any interrupt, deadline and permit."""
+        self.interruption, self.scopes, self.permit = None, (), False
+
     def drop_context(self) -> None:
         """Free the context variables of a parked task that will never run again."""
         with contextlib.suppress(AttributeError, ValueError):  # It is mounted.
@@ -319,6 +323,10 @@ class Host:
         self.ready.append(task)
         if self.sleeping:
             self.wake()
+
+    def is_free_for(self, waker: "Host") -> bool:
+        """Whether a task that `waker` wakes here would have this OS thread to itself."""
+        return True
 
     def boost(self, task: Task) -> None:
         """From any thread: if `task` has been preempted, give it the next slice."""

@@ -4,6 +4,7 @@ from functools import partial
 from types import ModuleType
 
 from vthreads._adapters.late_imports import when_imported
+from vthreads._config import FREE_THREADED
 from vthreads._core import ParkingLot, atomic, current_host
 from vthreads._cpython import signals
 from vthreads._cpython.fast_wrappers import direct_call
@@ -12,6 +13,7 @@ from vthreads._sync.lock import deadline_of
 from vthreads._sync.side_table import SideTable
 
 _consumers: SideTable[ParkingLot] = SideTable()
+_wake = ParkingLot.wake_least_busy if FREE_THREADED else ParkingLot.wake_one
 
 
 def _patch(module: ModuleType) -> None:
@@ -23,7 +25,7 @@ def _patch(module: ModuleType) -> None:
         put_in_c(self, item)
         consumers = _consumers.get(id(self))
         if consumers:
-            consumers.wake_one()
+            _wake(consumers)
 
     def put_nowait(self: object, /, item: object) -> None:
         put(self, item)

@@ -20,7 +20,7 @@ class Isolation:
 
     def reset(self, task: Task) -> None:
         """On the task's own thread, outside any block that limits it."""
-        task.interruption, task.scopes, task.permit = None, (), False
+        task.prepare_for_reuse()
         context = self._first_context.copy()
         if used := copy_context():
             for variable, value in used.items():

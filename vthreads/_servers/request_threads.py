@@ -131,7 +131,7 @@ class RequestThreads:
         pool, carrier = self._pool, task.carrier
         if pool.binds_tasks:
             return None if isinstance(carrier, Carrier) else pool
-        return carrier if carrier in pool.regular or carrier in pool.open else None
+        return carrier if pool.will_keep(carrier) else None
 
     def _start(self, thread: Thread[None]) -> bool:
         try:

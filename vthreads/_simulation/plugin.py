@@ -217,7 +217,8 @@ class VirtualTests:
         with Shield():
             wait([outcome], _LONGEST_STOP)
         if outcome.done():
-            self._thread, task.daemon, task.interruption = thread, False, None
+            self._thread, task.daemon = thread, False
+            task.withdraw_interrupt()
         else:
             self._calls.put(None)
 

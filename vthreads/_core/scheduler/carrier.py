@@ -164,6 +164,10 @@ class Carrier(Host):
         self.reactor.poller.bell.ring()
         return True
 
+    def is_free_for(self, waker: Host) -> bool:
+        # A waker on this very carrier is probably about to wait for the result.
+        return (self.is_idle or self is waker) and not (self.ready or self.queues.preempted)
+
     def boost(self, task: Task) -> None:
         self.queues.preempted.boost(task)
 

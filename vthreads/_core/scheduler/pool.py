@@ -94,6 +94,10 @@ class Pool:
         with self.mutex:
             self.counts[event] += times
 
+    def will_keep(self, carrier: Host | None) -> bool:
+        """Whether a carrier is here to stay for now, as a spare that takes no new tasks is not."""
+        return carrier in self.regular or carrier in self.open
+
     def thread_count(self) -> int:
         return sum(len(carrier.registry) for carrier in self.regular)
 

@@ -63,7 +63,14 @@ PyObject *direct_simple_put(const Call *call) {
     Owned key = PyLong_FromVoidPtr(queue);
     Owned consumers = key ? item_of(SETTING(0), key) : NULL;
     int outer = enter_section(call->state);
-    int woken = consumers ? wake_first(consumers, Py_True) : 0;
+#ifdef Py_GIL_DISABLED
+    bool has_choice = consumers && Py_SIZE(consumers) > 1;
+#else
+    bool has_choice = false;
+#endif
+    int woken = has_choice  ? discard(PyObject_CallMethodNoArgs(consumers, name.wake_least_busy))
+                : consumers ? wake_first(consumers, Py_True)
+                            : 0;
     leave_section(call->state, outer);
     return key && woken >= 0 ? Py_NewRef(result) : NULL;
 }

@@ -56,7 +56,7 @@
     X(_vthreads_interrupted) X(_vthreads_task) X(_waiters) X(_wake_next) X(add) X(block) \
     X(is_shutdown) X(item) X(maxsize) X(not_empty) X(not_full) X(open) X(queue) \
     X(quota) X(release) X(gr_context) X(gr_frame) X(wake_joiners) X(mount) X(unmount) \
-    X(start) X(unfinished_tasks) X(wake) \
+    X(start) X(unfinished_tasks) X(wake) X(wake_least_busy) \
     X(_cond) X(_value) X(_initial_value) X(ended_late) X(timeout) X(_timeout) \
     X(replacements) X(kernel_timeouts_used) X(_vthreads_size) X(_vthreads_tls)
 
