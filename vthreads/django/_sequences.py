@@ -40,6 +40,7 @@ _FIELDS = {
     "currval": {"parameter": "regclass", "argument": "$1", "key": "$1::oid::text"},
     "lastval": {"parameter": "", "argument": "", "key": f"'{_LAST}'"},
 }
+_BLOCK = re.compile(r"\s*do\b", re.IGNORECASE)
 _OPENING = re.compile(r"\s*\(")
 _QUALIFIER = re.compile(r"pg_catalog\.$", re.IGNORECASE)
 
@@ -71,8 +72,9 @@ class Sequences:
             )
         pieces: list[str] = []
         text, end = statement.text, 0
+        is_block = _BLOCK.match(text)  # What lies between its dollar quotes is code, and not data.
         for token in TOKEN.finditer(text):
-            if token["odd"]:
+            if token["odd"] and not (is_block and token["odd"] == "$"):
                 break
             if (token["word"] or "").lower() in readers and _OPENING.match(text, token.end()):
                 pieces += _QUALIFIER.sub("", text[end : token.start()]), "pg_temp."

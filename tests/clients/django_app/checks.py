@@ -225,6 +225,7 @@ def test_the_last_values_of_sequences_follow_their_thread():
         everyone.wait(PATIENCE)
         ask = "SELECT pg_catalog.lastval(), currval(pg_get_serial_sequence(%s, 'id')), 'lastval()'"
         assert run(ask, ["counted"]) == [(note.id, counted, "lastval()")]
+        run(f"DO $$ BEGIN ASSERT currval('counted_id_seq') = {counted}; END $$")
         assert run("SELECT nextval('counted_id_seq')") == run("SELECT lastval()")
 
     results([quiet().start(insert_and_ask) for _ in range(10)])
