@@ -269,7 +269,8 @@ def test_a_forked_child_can_use_tables_whose_locks_went_to_its_parents_threads()
 
         def lock_in_child(unlock=object_locks.unlock_runtimes_tables):
             signal.alarm(20)
-            for table in hosts, merge_queues._all, runtime.default.regular[0].registry:
+            carrier = runtime.default.regular[0]
+            for table in hosts, merge_queues._all, carrier.registry, carrier.run.__code__:
                 capi.memory(id(table) + object_locks._MUTEX, 1)[0] = 1
             unlock()
             statuses.append(0)
