@@ -1,6 +1,7 @@
 """Interrupts and timeouts end any wait, and leave locks and queues sound."""
 
 import concurrent.futures
+import functools
 import queue
 import select
 import socket
@@ -169,3 +170,23 @@ def test_an_item_is_delivered_or_goes_to_the_next_consumer(start, kind):
         if first.result(PATIENCE):
             items.put(None)
         assert [item for item in results([first, second]) if item] == ["item"]
+
+
+def test_an_interrupt_spares_the_waits_of_threading_round_a_platform_threads_run(monkeypatch):
+    def waiting_first(method):
+        return lambda thread: (vthreads.sleep(0.001), method(thread))
+
+    def work():
+        with pytest.raises(vthreads.Interrupted):
+            vthreads.sleep(PATIENCE)
+        vthreads.interrupt(threading.current_thread())
+        return "ran"
+
+    thread = vthreads.Thread.of_platform().unstarted(work)
+    for name in "_set_native_id", "_delete":
+        method = waiting_first(getattr(threading.Thread, name))
+        monkeypatch.setattr(thread, name, functools.partial(method, thread))
+    thread.interrupt()
+    thread.start()
+    assert thread.result(PATIENCE) == "ran"
+    until(lambda: thread not in threading.enumerate())

@@ -149,10 +149,18 @@ class Thread(threading.Thread, Generic[T_co]):
         current_host().run_interruptibly(task)
         run, context = self.run, vars(self).pop("_vthreads_context")
 
+        # `threading` waits for a lock before and after `run`, where an interrupt must not come.
+        shield = Shield()
+        shield.__enter__()
+
         def run_and_report() -> None:
             del self.run
             try:
-                context.run(run)
+                try:
+                    shield.__exit__()
+                    context.run(run)
+                finally:
+                    shield.__enter__()
             except BaseException as error:
                 self._vthreads_fail(error)
 
