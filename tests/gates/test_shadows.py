@@ -368,3 +368,31 @@ def test_shadows_end_with_their_threads(run):
         until(lambda: len(os.listdir("/proc/self/task")) <= before + spares + 2)
 
     run(body)
+
+
+def test_a_shadow_does_not_take_over_the_host_of_an_ended_thread(run):
+    run("""
+import contextvars, threading, time
+import psutil, vthreads
+from tests.support import until
+vthreads.patch_all()
+import probe
+late = contextvars.ContextVar("late")
+
+class Late:
+    def __del__(self):
+        with threading.RLock():
+            everyone.wait()
+
+def knows_itself():
+    in_callback = probe.call(lambda: (time.sleep(0.001), threading.get_ident())[1])
+    return in_callback == threading.get_ident()
+
+assert vthreads.run(knows_itself)
+before, everyone = psutil.Process().num_threads(), threading.Barrier(5)
+for _ in range(4):
+    vthreads._os.unpatched.start_thread(lambda: late.set(Late()) and None, ())
+everyone.wait()
+until(lambda: psutil.Process().num_threads() <= before)
+assert all(thread.result(20) for thread in [vthreads.spawn(knows_itself) for _ in range(10)])
+""")

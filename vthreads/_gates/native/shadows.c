@@ -118,6 +118,9 @@ static bool await_start(Shadow *shadow) {
         return errno = ENOMEM, false;
     }
     PyObject *ident = shadow->context.ident = PyLong_FromSize_t(shadow->thread);
+    /* A finalizer that ran as an earlier thread ended may have left a host under this ident. */
+    if (ident && PyDict_DelItem(policy.hosts, ident))
+        PyErr_Clear();
     PyObject *address = ident ? PyLong_FromVoidPtr(shadow) : NULL;
     bool is_listed = address && !PyDict_SetItem(shadows_by_ident, ident, address);
     Py_XDECREF(address);
