@@ -322,3 +322,34 @@ def test_producers_whose_objects_log_as_consumers_drop_them_do_not_hang(native):
                 pass  # The main thread frees its own jobs between two waits.
 
     program(script, VTHREADS_NATIVE=native)
+
+
+@without_gil
+def test_a_child_has_the_builtins_unlocked_before_any_python_code_runs():
+    @program
+    def _():
+        import builtins
+        import ctypes
+        import os
+
+        import vthreads
+        from vthreads._cpython import capi, object_locks
+        from vthreads._speedups import fast_paths
+
+        vthreads.patch_all()
+        if fast_paths.is_on():
+            object_locks.before_fork()
+            mutex, fork = (
+                capi.memory(id(vars(builtins)) + 10, 1),
+                capi.function("fork", ctypes.c_int),
+            )
+            leave, wait = os._exit, os.waitpid
+
+            def fork_while_locked(mutex=mutex, fork=fork, leave=leave):
+                mutex[0] = 1
+                if not (pid := fork()):
+                    leave(mutex[0])
+                mutex[0] = 0
+                return pid
+
+            assert wait(fork_while_locked(), 0)[1] == 0

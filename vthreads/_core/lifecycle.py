@@ -125,6 +125,8 @@ def _reset_child() -> None:
 
 
 before_fork.add(Stage.INTERPRETER, sections.before_fork)
+if FREE_THREADED:
+    before_fork.add(Stage.RUNTIME, object_locks.before_fork)
 after_fork_in_parent.add(Stage.INTERPRETER, sections.after_fork_in_parent)
 reset_in_child.add(Stage.INTERPRETER, sections.after_fork_in_child)
 last_step.add(Stage.INTERPRETER, exit_flag.restore)

@@ -5,9 +5,12 @@ fork. In the child that thread is gone. CPython resets its own locks, but not th
 all threads contend for the runtime's tables. New threads also lock the code that they first run.
 """
 
+import builtins
+import functools
 import gc
 import sys
 from collections import deque
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 
 from vthreads._cpython import capi
@@ -15,51 +18,65 @@ from vthreads._cpython import capi
 _MUTEX = 10  # This byte of an object is its lock.
 _CONTAINERS = (dict, list, set, deque)
 
+# The compiled part replaces this. It unlocks the objects in each child, before any Python code
+# runs.
+unlock_at_fork: Callable[[tuple[object, ...]], object] = len
 
-def _unlock(container: object) -> None:
-    if (mutex := capi.memory(id(container) + _MUTEX, 1))[0]:
-        mutex[0] = 0
 
-
-def _unlock_code(code: CodeType) -> None:
-    _unlock(code)
+def _code_in(code: CodeType) -> Iterator[object]:
+    yield code
     for constant in code.co_consts:
         if type(constant) is CodeType:
-            _unlock_code(constant)
+            yield from _code_in(constant)
 
 
-def _unlock_function(function: object) -> None:
+def _locked_by_running(function: object) -> Iterator[object]:
+    """The interpreter locks a function's code and namespaces while it specializes that code."""
     while type(function) is FunctionType:
-        _unlock_code(function.__code__)
+        yield function.__globals__
+        yield from _code_in(function.__code__)
         function = getattr(function, "__wrapped__", None)
 
 
-def unlock_runtimes_tables() -> None:
-    """In a new child: unlock what the runtime's modules hold, directly or through its objects."""
+def _walk(with_tables: bool) -> Iterator[object]:
+    """What the runtime's modules hold, directly or through its objects. Each is yielded before it
+    is read."""
+    yield vars(builtins)
     names = [name for name in sys.modules.copy() if name.startswith(("vthreads.", "threading"))]
     namespaces = [getattr(sys.modules[name], "__dict__", {}) for name in names]
-    level = namespaces + gc.get_referents(*namespaces)
+    yield from namespaces
+    level = gc.get_referents(*namespaces)
     seen: set[int] = set()
     while level:
         owners: list[object] = []
         for each in level:
             kind = type(each)
-            if issubclass(kind, _CONTAINERS):
-                _unlock(each)
-            elif kind is tuple:
-                owners += filter(_is_runtimes, each)
-            elif kind is FunctionType:
-                _unlock_function(each)
+            if kind is FunctionType:
+                yield from _locked_by_running(each)
             elif issubclass(kind, type):
-                for member in vars(each).values():
-                    _unlock_function(member)
-            elif _is_runtimes(each):
-                owners.append(each)
+                for member in vars(each).copy().values():
+                    yield from _locked_by_running(member)
+            elif with_tables and issubclass(kind, _CONTAINERS):
+                yield each
+            elif with_tables:
+                owners += filter(_is_runtimes, each if kind is tuple else [each])
         new = {id(each): each for each in owners if id(each) not in seen}
         seen.update(new)
-        for each in new.values():
-            _unlock(each)
+        yield from new.values()
         level = gc.get_referents(*new.values())
+
+
+@functools.cache
+def before_fork() -> None:
+    """In a child, finalizers run some of the runtime's code even before its fork hooks."""
+    unlock_at_fork(tuple(_walk(with_tables=False)))
+
+
+def unlock_runtimes_tables() -> None:
+    """Call it in a new child."""
+    for each in _walk(with_tables=True):
+        if (mutex := capi.memory(id(each) + _MUTEX, 1))[0]:
+            mutex[0] = 0
 
 
 def _is_runtimes(each: object) -> bool:

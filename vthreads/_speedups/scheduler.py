@@ -14,7 +14,14 @@ from vthreads._core.scheduler.reactor import Reactor
 from vthreads._core.scheduler.run_queues import RunQueues
 from vthreads._core.task import DONE, GONE, QUEUED, SLEEP, STARTED, Host, Task
 from vthreads._core.waiter import Waiter
-from vthreads._cpython import dead_locals, fast_wrappers, gc_state, lazy_imports, thread_state
+from vthreads._cpython import (
+    dead_locals,
+    fast_wrappers,
+    gc_state,
+    lazy_imports,
+    object_locks,
+    thread_state,
+)
 from vthreads._cpython.sections import call_out
 from vthreads._os import floating_point
 
@@ -69,4 +76,5 @@ def start(compiled: ModuleType, objects: dict[str, object]) -> None:
     stacks.hold_parked = compiled.hold_parked
     floating_point.mode = compiled.floating_point_mode
     untracking.untrack = compiled.untrack
+    object_locks.unlock_at_fork = compiled.unlock_at_fork
     spin_wait.spin_in_c = compiled.spin
