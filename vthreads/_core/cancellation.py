@@ -161,8 +161,8 @@ class Shield(CancelScope):
         _enter(task, self)
         self._entrants.append(task)
 
-    @atomic_step
-    def __exit__(self, *exc_info: object) -> None:
+    @atomic  # Leaving must succeed at any depth of recursion at which entering has.
+    def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
         scopes = _leaver(self._entrants).scopes
         assert isinstance(scopes, list)
         if scopes[-1] is self and scopes.count(self) > 1:  # There may be an alarm in between.
@@ -186,12 +186,11 @@ class NoPreemption:
         self._entrants.append(host.task)
         host.keep_carrier()
 
-    @atomic_step
-    def __exit__(self, *exc_info: object) -> None:
+    @atomic  # Leaving must succeed at any depth of recursion at which entering has.
+    def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
         _leaver(self._entrants).no_preemption -= 1
 
 
-@atomic_step
 def _leaver(entrants: list[Task]) -> Task:
     """Take out the task whose block ends: the current one, unless a generator has moved."""
     task = current_task()

@@ -5,7 +5,7 @@ from types import ModuleType
 
 from vthreads._adapters.late_imports import when_imported
 from vthreads._config import FREE_THREADED
-from vthreads._core import ParkingLot, atomic, current_host
+from vthreads._core import ParkingLot, atomic, atomic_step, current_host
 from vthreads._cpython import signals
 from vthreads._cpython.fast_wrappers import direct_call
 from vthreads._cpython.patching import replace
@@ -44,7 +44,14 @@ def _patch(module: ModuleType) -> None:
                 consumers = _consumers.ensure(self, ParkingLot)
             expired = not consumers.wait(self, partial(size, self), deadline)
 
+    # After a call of a method in C, a signal handler could run before the item has been stored.
+    @atomic_step
     def get(self: object, /, block: bool = True, timeout: float | None = None) -> object:
+        if timeout is None and not is_empty(self):
+            try:
+                return get_in_c(self, False)
+            except module.Empty:  # Another thread has taken it.
+                pass
         in_c = not (current_host().cooperative or signals.is_main_thread())
         if in_c or not block or (timeout is not None and not timeout > 0):
             return get_in_c(self, block, timeout)
@@ -52,7 +59,7 @@ def _patch(module: ModuleType) -> None:
 
     replace(kind, "put_nowait", direct_call("simple_put", kind.put_nowait, put_nowait, _consumers))
     replace(kind, "put", direct_call("simple_put", put_in_c, put, _consumers))
-    replace(kind, "get", direct_call("simple_get", kind.get_nowait, get))
+    replace(kind, "get", get)
 
 
 def install() -> None:

@@ -74,23 +74,3 @@ PyObject *direct_simple_put(const Call *call) {
     leave_section(call->state, outer);
     return key && woken >= 0 ? Py_NewRef(result) : NULL;
 }
-
-static bool is_plain_get(const Call *call) {
-    PyObject *const *args = call->args;
-    if (!call->keywords)
-        return call->count && call->count <= 3 && (call->count < 2 || PyBool_Check(args[1])) &&
-               (call->count < 3 || is_timeout(args[2]));
-    PyObject *key = PyTuple_GET_ITEM(call->keywords, 0);
-    return call->count == 1 && PyTuple_GET_SIZE(call->keywords) == 1 &&
-           (key == name.block ? PyBool_Check(args[1]) : key == name.timeout && is_timeout(args[1]));
-}
-
-/* The original is `get_nowait`. */
-PyObject *direct_simple_get(const Call *call) {
-    PyObject *item =
-        is_plain_get(call) ? PyObject_Vectorcall(call->original, call->args, 1, NULL) : NULL;
-    if (item)
-        return item;
-    PyErr_Clear();
-    return DECLINED;
-}

@@ -75,7 +75,7 @@
 
 /* Each kind of direct call. See `direct.c`. */
 #define DIRECT_CALLS(X) \
-    X(if_small) X(if_quick) X(simple_put) X(simple_get) X(guarded) X(write) X(sqlite)
+    X(if_small) X(if_quick) X(simple_put) X(guarded) X(write) X(sqlite)
 
 #define X(class, name) PyMemberDef class##_##name;
 extern struct Fields { FIELDS(X) } field;
@@ -242,6 +242,9 @@ int wait_notified(const Caller *caller, PyObject *condition, Mutex *mutex, PyObj
 /* floating_point.c */
 bool is_in_usual_mode(void);
 PyObject *floating_point_mode(PyObject *module, PyObject *nothing);
+
+/* object_locks.c */
+PyObject *unlock_at_fork(PyObject *module, PyObject *tuple);
 
 /* spin.c */
 PyObject *spin(PyObject *module, PyObject *seconds);

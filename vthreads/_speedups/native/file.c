@@ -10,7 +10,7 @@
 #define CAPACITY(fd) fcntl(fd, F_GETPIPE_SZ)
 #else
 #define CAPACITY(fd) 0
-#define TRANSFER(call, fd, data, size) (errno = ENOTSUP, -1)
+#define TRANSFER(call, fd, data, size) ((void)(fd), errno = ENOTSUP, -1)
 #endif
 
 /* Only a pipe has a capacity, and asking for that takes a third of the time of `fstat`. */
