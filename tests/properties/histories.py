@@ -212,6 +212,7 @@ def history(seed, schedulers, time_slice):
             call = dice.choice(calls)
             # Readers on different carriers would race for what is written.
             reads = subject in (_sockets, _pipes) and call not in calls[:3]
+            reads |= subject is _simple_queues and call not in calls[:2]
             builder = vthreads.Thread.of_virtual().daemon()
             start = builder.scheduler(schedulers[0] if reads else dice.choice(schedulers)).start
             threads[step] = start(

@@ -92,7 +92,7 @@ class ParkingLot(deque[Waiter]):
         """
         here = current_host()
         with contextlib.suppress(IndexError):
-            for _ in range(min(len(self), _SHORT) - 1):
+            for _ in range(min(len(self), _SHORT)):
                 if self[0].host.is_free_for(here):
                     break
                 self.rotate(-1)
