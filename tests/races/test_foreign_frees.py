@@ -353,3 +353,29 @@ def test_a_child_has_the_builtins_unlocked_before_any_python_code_runs():
                 return pid
 
             assert wait(fork_while_locked(), 0)[1] == 0
+
+
+@without_gil
+def test_a_finalizer_that_interrupts_the_start_of_a_section_gets_the_real_thread_state():
+    @program
+    def _():
+        import queue
+        import threading
+
+        from vthreads._cpython import sections
+
+        box, seen = queue.SimpleQueue(), set()
+
+        class Dropped:
+            def __del__(self):
+                seen.add(sections.thread_state())
+
+        dropper = threading.Thread(target=lambda: all(iter(box.get, None)))
+        dropper.start()
+        for _ in range(20_000):
+            box.put(Dropped())
+            for _ in range(3):
+                sections.thread_state()
+        box.put(None)
+        dropper.join()
+        assert seen and sections._BLANK_STATE not in seen

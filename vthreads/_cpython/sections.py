@@ -84,17 +84,20 @@ def _thread_state_despite_audit_hooks() -> int:
     ident = get_ident()
     if ident in _asking:
         return _BLANK_STATE
+    # Without the GIL a finalizer may run after any call, and must not be taken for such a hook.
+    answers = map(operator.call, [capi.current_thread_state])
     try:
-        _asking.add(ident)
-        return capi.current_thread_state()
+        _asking[ident] = None
+        [state] = answers
     finally:
-        _asking.discard(ident)
+        del _asking[ident]
+    return int(state)
 
 
 thread_state = (
     _thread_state_despite_audit_hooks if sys.version_info >= (3, 14) else capi.current_thread_state
 )
-_asking: set[int] = set()
+_asking: dict[int, None] = {}
 _BLANK_STATE = buffers.hold_forever(mmap(-1, THREAD_STATE_SIZE, flags=MAP_PRIVATE))
 
 

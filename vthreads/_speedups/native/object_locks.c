@@ -18,5 +18,6 @@ static void unlock_all(void) {
 /* unlock_at_fork(tuple). The tuple is never freed, since another thread may be forking. */
 PyObject *unlock_at_fork(PyObject *Py_UNUSED(module), PyObject *tuple) {
     bool is_first = !__atomic_exchange_n(&objects, Py_NewRef(tuple), __ATOMIC_SEQ_CST);
-    return is_first && pthread_atfork(NULL, NULL, unlock_all) ? PyErr_NoMemory() : Py_NewRef(Py_None);
+    return is_first && pthread_atfork(NULL, NULL, unlock_all) ? PyErr_NoMemory()
+                                                              : Py_NewRef(Py_None);
 }
