@@ -9,7 +9,14 @@ import time
 
 from tests.races.baton import Run
 from vthreads._core import notices
-from vthreads._cpython import capi, interpreter, preemption_requests, sections, signals
+from vthreads._cpython import (
+    capi,
+    interpreter,
+    merge_queues,
+    preemption_requests,
+    sections,
+    signals,
+)
 from vthreads._os import poller, thread_usage, unpatched
 
 _RealPoller, _real_poll, _real_select = poller.new_poller, unpatched.poll, unpatched.select.select
@@ -178,6 +185,7 @@ def install():
         id(poller.new_poller): Poller,
         id(unpatched.poll): poll,
         id(capi.current_thread_state): current_thread_state,
+        id(merge_queues.open_own): lambda: None,  # A queue writes far into a real thread state.
         id(preemption_requests.PreemptionRequest): PreemptionRequest,
         id(thread_usage.of): lambda native_id: None,
         id(thread_usage.queued): lambda native_id: 0.0,
