@@ -1,6 +1,5 @@
 """Preemption, blocking C calls, and the use of several cores."""
 
-import ctypes
 import logging
 import random
 import threading
@@ -13,7 +12,12 @@ from benchmarks.harness import Above, Ahead, Below, Figures, Run, benchmark, com
 from benchmarks.workloads.network import echo_seconds
 from benchmarks.workloads.scheduling import timed, together
 
-_usleep = ctypes.CDLL(None).usleep  # a call that vthreads cannot know
+
+def _unknown_call() -> Callable[[int], object]:
+    """C's `usleep`, a wait that vthreads cannot know."""
+    import ctypes  # Without gates it binds new threads, which would spoil the other benchmarks.
+
+    return ctypes.CDLL(None).usleep
 
 
 def _lateness(count: int) -> list[float]:
@@ -123,7 +127,7 @@ def wake_ups(run: Run) -> Figures:
 
 @benchmark("50 wrapped C calls of 0.3 s", ["vthreads"], Below(1), rounds=3)
 def offloaded(run: Run) -> Figures:
-    return {"s": timed(together, run, 50, run.library.offload(_usleep), 300_000)}
+    return {"s": timed(together, run, 50, run.library.offload(_unknown_call()), 300_000)}
 
 
 @benchmark(
@@ -136,7 +140,7 @@ def offloaded(run: Run) -> Figures:
 )
 def pinned(run: Run) -> Figures:
     """A new thread beside a 2 s call; then ten threads with the target that has pinned."""
-    vthreads = run.library
+    vthreads, usleep = run.library, _unknown_call()
     vthreads.configure(parallelism=1, native=False)  # A gate would hand the call off.
     vthreads.patch_all()
     logging.getLogger("vthreads").disabled = True
@@ -145,7 +149,7 @@ def pinned(run: Run) -> Figures:
     def sleep_then_call(microseconds: int) -> None:
         time.sleep(0.01)
         entered.set()
-        _usleep(microseconds)
+        usleep(microseconds)
 
     first = vthreads.spawn(sleep_then_call, run.size(2_000_000, 200_000))
     entered.wait()
