@@ -205,6 +205,11 @@ if sys.version_info >= (3, 12):
 
             import vthreads
             from tests.support import until_parked
+            from vthreads._core import lifecycle
+            from vthreads._os import unpatched
+
+            # The monitor is what learns of such a hook, and here it is slow to start.
+            lifecycle.monitor_start.add(min(lifecycle.Stage), lambda: unpatched.sleep(0.1))
 
             def hook_after_a_wait():
                 vthreads.park()

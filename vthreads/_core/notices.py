@@ -36,18 +36,21 @@ def once(topic: object, message: str) -> None:
             _sending.discard(sent)  # `flush` will send it.
 
 
-def start_and_wait(run: Callable[[], object]) -> None:
-    """Start an OS thread that the runtime cannot do without, and wait until it has begun.
+def start_and_wait(prepare: Callable[[], object], run: Callable[[], object]) -> None:
+    """Start an OS thread that the runtime cannot do without, and wait until it has prepared.
 
     A thread that finds no memory for its first frame ends unseen, and the program may be about to
     use up all that it is allowed.
     """
     begun = unpatched.Signal()
-    unpatched.start_muted_thread(_begin, (begun, run))
+    unpatched.start_muted_thread(_begin, (begun, prepare, run))
     begun.wait(_LONGEST_START)
 
 
-def _begin(begun: unpatched.Signal, run: Callable[[], object]) -> None:
+def _begin(
+    begun: unpatched.Signal, prepare: Callable[[], object], run: Callable[[], object]
+) -> None:
+    prepare()
     begun.send()
     run()
 

@@ -62,7 +62,7 @@ class Runtime:
         greenlet.enable_optional_cleanup(False)  # type: ignore[attr-defined]
         lifecycle.watch_process()
         lifecycle.first_thread.run()
-        notices.start_and_wait(self.monitor.run)
+        notices.start_and_wait(self.monitor.prepare, self.monitor.run)
         self._started = True
 
     def is_running(self, pool: Pool) -> bool:

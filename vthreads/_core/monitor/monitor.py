@@ -37,9 +37,12 @@ class Monitor:
         self._watches: dict[Carrier, Watch] = {}
         self._trimmer = Trimmer()
 
-    def run(self) -> None:
+    def prepare(self) -> None:
+        """On its own thread, before any virtual thread starts: it is their proxy from then on."""
         sections.stay_inside()
         lifecycle.monitor_start.run()
+
+    def run(self) -> None:
         stopwatch = Stopwatch()
         standby.signal.wait()
         notices.keep_running("monitor", lambda: self._loop(stopwatch))
