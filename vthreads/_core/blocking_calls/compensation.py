@@ -187,6 +187,15 @@ class Compensators:
                 signal.send()
 
     def _serve(self, offer: list[BlockingCall[object]], begun: unpatched.Signal) -> None:
+        try:
+            self._make_calls(offer, begun)
+        except BaseException:
+            # The next OS thread may get this ident, and must not find this one's freed state.
+            hosts.pop(get_ident(), None)
+            sections.unregister_thread()
+            raise
+
+    def _make_calls(self, offer: list[BlockingCall[object]], begun: unpatched.Signal) -> None:
         sections.stay_inside()
         host = hosts[get_ident()] = PlatformHost(Task.of_platform(get_ident()))
         thread_state = MovableState()
