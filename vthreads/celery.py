@@ -56,9 +56,7 @@ class TaskPool(BasePool):  # type: ignore[misc]
         self._bell = Doorbell(*os.pipe())
         self._reports: deque[Callable[[], object]] = deque()
         self._heard_at = monotonic()  # The loop was last known to be up to date then.
-        self._turn = (
-            threading.RLock()
-        )  # It is held to start or report. Signal handlers re-enter it.
+        self._turn = threading.RLock()  # It is held to start or report, also in signal handlers.
         self._waiting: deque[Job] = deque()
         self._running: dict[int, Job] = {}  # These hold a slot. The key is the job's number.
         self._killed: set[Job] = set()  # They stay here until their threads end.
@@ -177,6 +175,10 @@ class TaskPool(BasePool):  # type: ignore[misc]
         self._killed.add(job)
         return True
 
+    def _warn_if_late(self, job: Job, now: float) -> None:
+        if job.is_past("soft_timeout", now) and next(job.warnings) == 0:
+            self._post(lambda: job.tell("timeout_callback", True, job.options["soft_timeout"]))
+
     def _post(self, report: Callable[[], object]) -> None:
         self._reports.append(report)
         if self._loop is None:
@@ -198,6 +200,9 @@ class TaskPool(BasePool):  # type: ignore[misc]
     def _work(self, job: Job) -> None:
         with self._borrowed_backend(job):
             report = job.perform()
+        self._warn_if_late(
+            job, monotonic()
+        )  # It may have ended between two of the supervisor's rounds.
         self._end(job, report)
 
     @contextlib.contextmanager
@@ -229,9 +234,7 @@ class TaskPool(BasePool):  # type: ignore[misc]
                     self._turn.release()
 
     def _check_limits(self, job: Job, now: float) -> None:
-        if not job.warned and job.is_past("soft_timeout", now):
-            job.warned = True
-            self._post(lambda: job.tell("timeout_callback", True, job.options["soft_timeout"]))
+        self._warn_if_late(job, now)
         if job.is_past("timeout", now) and self._kill(job):
             self._post(lambda: job.tell("timeout_callback", False, job.options["timeout"]))
 

@@ -120,6 +120,14 @@ def test_time_limits(cluster, package, tmp_path):
         assert (state, type(error)) == ("FAILURE", errors.TimeLimitExceeded)
 
 
+def test_a_soft_limit_is_logged_once_however_soon_it_ends_its_task(cluster):
+    worker = cluster.launch("-c", 1)
+    tasks = [cluster.send("wait", "brief", soft_time_limit=0.001) for _ in range(5)]
+    assert cluster.outcome(last := cluster.send("echo", 1)) == ("SUCCESS", 1)
+    worker.until_logged(f"echo[{last}] succeeded")
+    assert [worker.log.count(f"exceeded for wait[{task}]") for task in tasks] == [1] * 5
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("is_shared", [0, 1])
 def test_tasks_wait_for_the_results_of_others(cluster, is_shared):

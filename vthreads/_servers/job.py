@@ -52,13 +52,11 @@ class Job(Thread[None]):
         self.number = next(_numbers)
         self.options = options
         self._began = 0.0
-        self.warned = False  # This says that Celery has been told of the soft limit.
+        self.warnings = itertools.count()  # Whoever draws 0 tells Celery of the soft limit.
         self.killed_at: float | None = None
         self._call = call
         self._request: Any = getattr(options.get("accept_callback"), "__self__", None)
-        self._outcome_ticket = [
-            True
-        ]  # Either the thread takes this when it is done, or `kill` does.
+        self._outcome_ticket = [True]  # The thread takes this when it is done, unless `kill` has.
         self._in_body = False
         self._soft, self._hard = _SoftLimit(None, force=True), Alarm(None, force=True)
 
