@@ -15,7 +15,9 @@ from vthreads._os import unpatched
 
 SETTLING = 10  # seconds for idle carriers to retire
 # Bounded caches (idle greenlets, spent timers, the allocator's arenas) may still be filling.
-_SPARE_BLOCKS, _SPARE_MEGABYTES = 30_000, 30
+# Without the GIL the allocator also keeps freed pages, in segments of 32 MB, so that the resident
+# size swings by more than one of those from lap to lap while the count of blocks stays level.
+_SPARE_BLOCKS, _SPARE_MEGABYTES = 30_000, 30 + 2 * 32 * FREE_THREADED
 _IDLE_SHADOWS = 32
 
 
