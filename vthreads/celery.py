@@ -202,7 +202,7 @@ class TaskPool(BasePool):  # type: ignore[misc]
             report = job.perform()
         self._warn_if_late(
             job, monotonic()
-        )  # It may have ended between two of the supervisor's rounds.
+        )  # The supervisor may not have seen it since.
         self._end(job, report)
 
     @contextlib.contextmanager

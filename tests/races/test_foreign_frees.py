@@ -356,6 +356,37 @@ def test_a_child_has_the_builtins_unlocked_before_any_python_code_runs():
 
 
 @without_gil
+def test_a_child_begins_though_an_ending_thread_had_the_queue_of_memory_to_be_freed():
+    @program
+    def _():
+        import os
+        import signal
+        import warnings
+
+        import vthreads
+        from vthreads._cpython import capi, object_locks
+        from vthreads._speedups import fast_paths
+
+        def leave_memory_to_free():
+            """CPython frees the old table of a shared dict later, or as this OS thread ends."""
+            shared.update(dict.fromkeys(range(100)))
+
+        def set_lock(value):
+            capi.memory(address, 1)[0] = value
+
+        warnings.simplefilter("ignore")
+        shared, [address] = {0: None}, object_locks._lock_of_free_queue()
+        vthreads.run(leave_memory_to_free)
+        if fast_paths.is_on():
+            os.register_at_fork(before=lambda: set_lock(1), after_in_parent=lambda: set_lock(0))
+            if not (child := os.fork()):
+                os._exit(0)
+            signal.signal(signal.SIGALRM, lambda *args: os.kill(child, signal.SIGKILL))
+            signal.alarm(20)
+            assert os.waitpid(child, 0)[1] == 0
+
+
+@without_gil
 def test_a_finalizer_that_interrupts_the_start_of_a_section_gets_the_real_thread_state():
     @program
     def _():

@@ -1,26 +1,29 @@
-"""Free-threaded Python only: the objects' own locks that a fork leaves locked.
+"""Free-threaded Python only: the locks that a fork leaves locked.
 
 A contended lock is handed to a thread that waits for it, even while the world is stopped for a
-fork. In the child that thread is gone. CPython resets its own locks, but not those of objects, and
-all threads contend for the runtime's tables. New threads also lock the code that they first run.
+fork. In the child that thread is gone. CPython resets most of its own locks, but not those of
+objects, and all threads contend for the runtime's tables. New threads also lock the code that they
+first run, and ending ones the interpreter's queue of memory to be freed, which is not reset either.
 """
 
 import builtins
 import functools
 import gc
 import sys
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 
-from vthreads._cpython import capi
+from vthreads._cpython import capi, interpreter
 
 _MUTEX = 10  # This byte of an object is its lock.
 _CONTAINERS = (dict, list, set, deque)
+_SEARCHED = 16384  # The queue of memory to be freed lies within so many words of the interpreter.
 
-# The compiled part replaces this. It unlocks the objects in each child, before any Python code
-# runs.
-unlock_at_fork: Callable[[tuple[object, ...]], object] = len
+# The compiled part replaces this. It clears the locks at these addresses in each child, before any
+# of CPython's code runs.
+unlock_at_fork: Callable[[bytes], object] = len
 
 
 def _code_in(code: CodeType) -> Iterator[object]:
@@ -69,7 +72,16 @@ def _walk(with_tables: bool) -> Iterator[object]:
 @functools.cache
 def before_fork() -> None:
     """In a child, finalizers run some of the runtime's code even before its fork hooks."""
-    unlock_at_fork(tuple(_walk(with_tables=False)))
+    interpreter.keep_forever(objects := list(_walk(with_tables=False)))
+    locks = array("Q", [*(id(each) + _MUTEX for each in objects), *_lock_of_free_queue()])
+    unlock_at_fork(locks.tobytes())
+
+
+def _lock_of_free_queue() -> Iterator[int]:
+    """The queue follows the field that holds `ExceptionGroup`. It has an int and then its lock."""
+    words = capi.words(interpreter.ADDRESS, _SEARCHED).tolist()
+    if words.count(id(ExceptionGroup)) == 1:
+        yield interpreter.ADDRESS + (words.index(id(ExceptionGroup)) + 1) * capi.WORD + 4
 
 
 def unlock_runtimes_tables() -> None:

@@ -244,7 +244,7 @@ bool is_in_usual_mode(void);
 PyObject *floating_point_mode(PyObject *module, PyObject *nothing);
 
 /* object_locks.c */
-PyObject *unlock_at_fork(PyObject *module, PyObject *tuple);
+PyObject *unlock_at_fork(PyObject *module, PyObject *addresses);
 
 /* spin.c */
 PyObject *spin(PyObject *module, PyObject *seconds);

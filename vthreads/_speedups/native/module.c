@@ -303,7 +303,7 @@ static PyMethodDef functions[] = {
     {"hold_parked", hold_parked, METH_VARARGS, "As in `_core/stacks.py`."},
     {"call_unseen", (PyCFunction)(void *)call_unseen, METH_FASTCALL, "Call with hooks off."},
     {"floating_point_mode", floating_point_mode, METH_NOARGS, "As in `_os/floating_point.py`."},
-    {"unlock_at_fork", unlock_at_fork, METH_O, "unlock_at_fork(tuple): unlock these in children."},
+    {"unlock_at_fork", unlock_at_fork, METH_O, "As in `_cpython/object_locks.py`."},
     {"spin", spin, METH_O, "spin(seconds): spin until another thread calls this too."},
     {0},
 };
