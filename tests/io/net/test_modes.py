@@ -27,11 +27,12 @@ CHANGES = [
     [
         *(f"vthreads.patch_all(); {change}" for change in CHANGES),
         f"{CHANGES[0]}; vthreads.patch_all()",
+        f"{CHANGES[0]}; gc.freeze(); vthreads.patch_all()",
     ],
 )
 def test_a_receive_gives_up_when_the_kernel_would(steps):
     source = f"""
-        import fcntl, os, socket, struct, termios, vthreads
+        import fcntl, gc, os, socket, struct, termios, vthreads
         near, far = socket.socketpair()
         {steps}
         try:

@@ -7,13 +7,13 @@ close asks until some socket is seen to have one.
 
 import _socket
 import contextlib
-import gc
 import socket
 import struct
 from collections.abc import Callable
 from stat import S_ISSOCK
-from typing import Any
+from typing import Any, cast
 
+from vthreads._cpython.patching import tracked_objects
 from vthreads._cpython.socket_alias import Alias
 from vthreads._io.calls import Policy
 from vthreads._io.net import low_water
@@ -71,9 +71,9 @@ def _inspect(sock: _socket.socket) -> None:
 
 
 def inspect_existing_sockets() -> None:
-    for found in gc.get_referrers(socket.socket, *socket.socket.__subclasses__()):
+    for found in tracked_objects():
         if issubclass(type(found), socket.socket):
-            _inspect(found)
+            _inspect(cast("socket.socket", found))
 
 
 def watching_adoption(original: Callable[..., None]) -> Callable[..., None]:
