@@ -4,21 +4,20 @@ PYTEST_DONT_REWRITE (or pytest would warn that a plugin's package was imported b
 """
 
 from vthreads import _cpython  # noqa: F401 (first, to refuse an unsupported system clearly)
-from vthreads._concurrent import (
-    Channel,
-    ChannelClosed,
-    CountDownLatch,
+from vthreads._concurrent.channel import Channel, ChannelClosed
+from vthreads._concurrent.executor import VirtualThreadExecutor
+from vthreads._concurrent.fork_join import (
     CountedCompleter,
-    ForkJoinPool,
     RecursiveAction,
     RecursiveTask,
-    ScopedValue,
-    TaskScope,
-    VirtualThreadExecutor,
     invoke_all,
-    parallel_map,
-    select,
 )
+from vthreads._concurrent.fork_join_pool import ForkJoinPool
+from vthreads._concurrent.latch import CountDownLatch
+from vthreads._concurrent.mapping import parallel_map
+from vthreads._concurrent.scope import TaskScope
+from vthreads._concurrent.scoped_value import ScopedValue
+from vthreads._concurrent.selection import select
 from vthreads._core import blocking
 from vthreads._diagnostics import dump, stats
 from vthreads._errors import Interrupted, SerializationError, Serialized

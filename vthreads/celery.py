@@ -200,9 +200,7 @@ class TaskPool(BasePool):  # type: ignore[misc]
     def _work(self, job: Job) -> None:
         with self._borrowed_backend(job):
             report = job.perform()
-        self._warn_if_late(
-            job, monotonic()
-        )  # The supervisor may not have seen it since.
+        self._warn_if_late(job, monotonic())  # The supervisor may not have seen it since.
         self._end(job, report)
 
     @contextlib.contextmanager

@@ -18,7 +18,7 @@ import pytest
 
 from tests.support import PATIENCE, program
 from vthreads._adapters import known_calls
-from vthreads._adapters.hashes import LARGE
+from vthreads._adapters.known_calls import LARGE_HASH
 from vthreads._os.binaries import classification, elf
 
 WAITING = {"PyEval_SaveThread", "_Py_read", "_Py_write", "_PyParkingLot_Park"}
@@ -58,7 +58,7 @@ def test_every_module_that_releases_the_gil_is_accounted_for():
 
 @pytest.mark.parametrize("name", DIGESTS)
 def test_only_a_large_hash_is_compensated(alone, compensated, name):
-    for count, data in enumerate([bytes(LARGE - 1), bytes(LARGE)]):
+    for count, data in enumerate([bytes(LARGE_HASH - 1), bytes(LARGE_HASH)]):
         assert alone(DIGESTS[name], data).result(PATIENCE) == DIGESTS[name](data)
         assert len(compensated) == count
     with pytest.raises(TypeError):

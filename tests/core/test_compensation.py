@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import vthreads
-from tests.support import PATIENCE, os_thread, quiet, results, until
+from tests.support import PATIENCE, os_thread, program, quiet, results, until
 
 
 def test_the_call_runs_elsewhere_as_its_caller(start):
@@ -78,3 +78,30 @@ def test_an_interrupt_waits_for_the_call(start):
 def test_a_platform_thread_makes_the_call_itself():
     assert vthreads.blocking(os_thread) == os_thread()
     assert vthreads.offload(os_thread).__name__ == "os_thread"
+
+
+@pytest.mark.parametrize("module", ["blocking_calls.compensation", "scheduler.bound_carrier"])
+def test_an_os_thread_that_fails_to_set_up_leaves_nothing_under_its_ident(module):
+    """The next OS thread may get that ident, and would write to a thread state that is freed."""
+    source = f"""
+        import ctypes, sys
+        import vthreads
+        from tests.support import until
+        from vthreads._core import known_hosts
+        from vthreads._core.blocking_calls import compensation
+        from vthreads._cpython import sections
+        import vthreads._core.{module} as failing
+
+        def fail():
+            idents.append(sections.get_ident())
+            raise MemoryError
+
+        idents, sys.unraisablehook, compensation._LONGEST_START = [], id, 0.01
+        vthreads.patch_all()
+        if failing is not compensation:
+            ctypes.CDLL(None)  # Without gates, new threads are bound from birth now.
+        failing.MovableState = fail
+        vthreads.Thread.of_virtual().daemon().start(vthreads.blocking, int)
+        until(lambda: idents and idents[0] not in {{**sections._registered, **known_hosts()}})
+    """
+    program(source, VTHREADS_NATIVE=0)

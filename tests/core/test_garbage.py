@@ -612,10 +612,10 @@ def test_the_monitor_has_begun_before_the_first_start_returns():
         import sys
 
         import vthreads
-        from vthreads._core import notices
+        from vthreads._core import lifecycle
 
-        begun, begin = [], notices._begin
-        notices._begin = lambda *args: (begun.append(True), begin(*args))
+        begun = []
+        lifecycle.monitor_start.add(lifecycle.Stage.TOOLS, lambda: begun.append(True))
         sys.setswitchinterval(100)
         vthreads.spawn(int)
         print(len(begun))

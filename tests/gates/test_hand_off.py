@@ -13,7 +13,7 @@ import pytest
 
 import vthreads
 from tests.support import PATIENCE, results, until
-from vthreads._core import current_task, shadows
+from vthreads._core import current_task, shadows, stalls
 from vthreads._gates import gating
 from vthreads._os import unpatched
 
@@ -330,12 +330,11 @@ def test_a_call_in_progress_shows_its_stack_and_is_totalled_by_site(probe, alone
     tasks = []
     thread = alone(work)
     until_handed_off()
-    site = shadows.calls_in_progress()[tasks[0]].site
-    assert site == (__file__, work.__code__.co_firstlineno + 2, "work")
+    assert tasks[0] in shadows.calls_in_progress()
     assert sys._current_frames()[thread.ident].f_code is work.__code__
     pipe.send()
     thread.result(PATIENCE)
-    total = shadows.totals[site]
+    total = stalls.handed_off[__file__, work.__code__.co_firstlineno + 2, "work"]
     assert total.count == 1 and 0 < total.longest == total.seconds < PATIENCE
 
 

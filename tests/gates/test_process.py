@@ -17,7 +17,7 @@ import ctypes, os, signal, sys, threading, time, warnings
 emulators_threads = set(os.listdir("/proc/self/task")) - {str(os.getpid())}
 import vthreads
 from tests.support import until
-from vthreads._core import shadows
+from vthreads._core import shadows, stalls
 vthreads.patch_all()
 import passing, probe
 warnings.simplefilter("ignore", DeprecationWarning)
@@ -207,7 +207,7 @@ def churn():
 send_carrier_away()
 for _ in range(10):
     start(churn)
-until(lambda: sum(total.count for total in shadows.totals.values()) > 50)
+until(lambda: sum(total.count for total in stalls.handed_off.values()) > 50)
 """
     assert script(source).stderr == ""
 

@@ -8,7 +8,6 @@ import threading
 import time
 
 from tests.races.baton import Run
-from vthreads._core import notices
 from vthreads._cpython import (
     capi,
     interpreter,
@@ -39,7 +38,7 @@ def sleep(seconds):
 
 
 def start_thread(function, args):
-    owner = getattr(args[-1] if function is notices._begin else function, "__self__", None)
+    owner = getattr(function, "__self__", None)
     name = getattr(owner, "name", type(owner).__name__.lower())
     Run.current.start(lambda: function(*args), name, background=name == "monitor")
 
@@ -146,7 +145,7 @@ def current_thread_state():
 class PreemptionRequest:
     """It goes off only in `compute`. Anywhere else it finds its carrier in the same C call."""
 
-    def __init__(self, state, on_request, mutex):
+    def __init__(self, state, on_request):
         self._on_request = on_request
         self._armed = self._computing = False
 

@@ -18,7 +18,7 @@ from vthreads._cpython import signals
 from vthreads._sync import waits
 
 SCENARIOS = {}
-_prepare, _watch = Monitor.prepare, Monitor.run
+_watch = Monitor.run
 _generators = [  # the package's own sources of chance
     generator
     for name, module in sys.modules.items()
@@ -109,7 +109,7 @@ class Stage:
         standby.reset()
         pacing._after_fork()
         signals.after_fork()  # This makes the scenario's thread the main one.
-        Monitor.prepare = Monitor.run = lambda monitor: None
+        Monitor.run = lambda monitor, begun: begun.send()
         for generator in _generators:
             generator.seed(0)
         current_host().cooperative = 1
@@ -121,7 +121,7 @@ class Stage:
     def carriers(self, count, monitor=False, max_carriers=None):
         """Start the scheduler that `vthreads.spawn` uses. Without the monitor, none is pinned."""
         if monitor:
-            Monitor.prepare, Monitor.run = _prepare, _watch
+            Monitor.run = _watch
         scheduler = vthreads.Scheduler(count, max_carriers)
         runtime.default = scheduler._pool
         return scheduler

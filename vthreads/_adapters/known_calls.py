@@ -8,23 +8,24 @@ is gated, or releases it only for a moment. A test checks each interpreter's mod
 """
 
 import functools
+import gc
 import os
 from collections.abc import Callable
 from types import ModuleType
 
-from vthreads._adapters import hashes, postgres, psycopg, simple, sqlite, sqlite_callbacks
+from vthreads._adapters import postgres, psycopg, simple, sqlite, sqlite_callbacks
 from vthreads._adapters.late_imports import when_imported
 from vthreads._adapters.simple import method_works_from, waits, works, works_from
-from vthreads._core import Shield
 from vthreads._cpython.patching import rebind, wrap
 from vthreads._gates import gating
-from vthreads._io.calls import Call, Policy
+from vthreads._io.calls import Policy
 from vthreads._io.files import locks, pace
 from vthreads._io.process import semaphores
 
 # The owner (the module itself, a class in it, or a function that finds one), names, and policy.
 Row = tuple[str | Callable[[ModuleType], type], str, Callable[..., object]]
 KB = 1024  # Each size below takes a few milliseconds of work.
+LARGE_HASH = 2048 * KB
 
 
 def _zlib_compressor(zlib: ModuleType) -> type:
@@ -43,16 +44,7 @@ def _audio_device(ossaudiodev: ModuleType) -> type:
 def _shielded(policy: Policy) -> Policy:
     """For a call that is usually quick, and that no program expects an interrupt from."""
 
-    def shielded(original: Call) -> Call:
-        compensated = policy(original)
-
-        def call(*args: object, **kwargs: object) -> object:
-            with Shield():
-                return compensated(*args, **kwargs)
-
-        return call
-
-    return shielded
+    return lambda original: simple.shielded(policy(original))
 
 
 _SHA3 = ("sha3_224", "sha3_256", "sha3_384", "sha3_512", "shake_128", "shake_256")
@@ -60,8 +52,21 @@ _SHA2 = ("sha224", "sha256", "sha384", "sha512")
 _OPENSSL_HASHES = " ".join(f"openssl_{name}" for name in ("md5", "sha1", *_SHA2, *_SHA3))
 
 
+def _hashes(position: int) -> Policy:
+    """It is shielded because `gzip` adds to its checksum after it has written the data."""
+    return works_from(LARGE_HASH, position, ("data", "string", "msg"), _shielded(works))
+
+
+def _rehash_constructors(module: ModuleType) -> None:
+    """`hmac` looks a constructor up in this table, and patching a built-in changes its hash."""
+    for table in gc.get_referents(module._constructors):
+        entries = list(table.items())
+        table.clear()
+        table.update(entries)
+
+
 def _updates(*classes: str) -> list[Row]:
-    return [(name, "update", hashes.input_at(1)) for name in classes]
+    return [(name, "update", _hashes(1)) for name in classes]
 
 
 CALLS: dict[str, list[Row]] = {
@@ -96,25 +101,25 @@ CALLS: dict[str, list[Row]] = {
         ("SemLock", "_is_mine", semaphores.semaphore_is_mine),
     ],
     "_hashlib": [
-        ("", "pbkdf2_hmac", works_from(2000, 3, "iterations")),
+        ("", "pbkdf2_hmac", works_from(2000, 3, ("iterations",))),
         ("", "scrypt", works),
-        ("", _OPENSSL_HASHES, hashes.input_at(0)),
-        ("", "new hmac_new hmac_digest", hashes.input_at(1)),
+        ("", _OPENSSL_HASHES, _hashes(0)),
+        ("", "new hmac_new hmac_digest", _hashes(1)),
         *_updates("HASH", "HMAC"),
     ],
     "_blake2": _updates("blake2b", "blake2s"),
     # `hashlib` falls back on these where OpenSSL lacks an algorithm.
-    "_md5": [("", "md5", hashes.input_at(0)), *_updates("MD5Type")],
-    "_sha1": [("", "sha1", hashes.input_at(0)), *_updates("SHA1Type")],
+    "_md5": [("", "md5", _hashes(0)), *_updates("MD5Type")],
+    "_sha1": [("", "sha1", _hashes(0)), *_updates("SHA1Type")],
     "_sha2": [
-        ("", " ".join(_SHA2), hashes.input_at(0)),
+        ("", " ".join(_SHA2), _hashes(0)),
         *_updates(*(f"{name.upper()}Type" for name in _SHA2)),
     ],
     "_sha3": _updates(*_SHA3),
-    "_hmac": [("", "new", hashes.input_at(1)), *_updates("HMAC")],
-    "binascii": [("", "crc32", hashes.input_at(0))],
+    "_hmac": [("", "new", _hashes(1)), *_updates("HMAC")],
+    "binascii": [("", "crc32", _hashes(0))],
     "zlib": [
-        ("", "crc32 adler32", hashes.input_at(0)),
+        ("", "crc32 adler32", _hashes(0)),
         ("", "compress", works_from(64 * KB)),
         ("", "decompress", works_from(256 * KB)),
         (_zlib_compressor, "compress flush copy", method_works_from(64 * KB)),
@@ -236,4 +241,4 @@ def install(files: bool) -> None:
     for table in (CALLS, FILE_CALLS) if files else (CALLS,):
         for name, rows in table.items():
             when_imported(name, functools.partial(_patch, rows))
-    when_imported("_hashlib", hashes.rehash_constructors)
+    when_imported("_hashlib", _rehash_constructors)

@@ -14,6 +14,7 @@ import sys
 from types import FunctionType, ModuleType
 from typing import Any
 
+from vthreads._adapters.simple import shielded
 from vthreads._core import Shield, postpone
 from vthreads._cpython.patching import wrap
 from vthreads._errors import Interrupted
@@ -45,16 +46,6 @@ def _raising_interrupt_for(timeout_error: type[Exception]) -> Policy:
     return policy
 
 
-def _shielded(original: Call) -> Call:
-    """For a method that takes a connection back, and waits only for the pool's own locks."""
-
-    def call(*args: object, **kwargs: object) -> object:
-        with Shield():
-            return original(*args, **kwargs)
-
-    return call
-
-
 def adapt_urllib3(module: ModuleType) -> None:
     """`urlopen` gives a slot back after any error but `EmptyPoolError`, even if it got none."""
     empty = getattr(module, "EmptyPoolError", None)
@@ -74,7 +65,7 @@ def adapt_urllib3(module: ModuleType) -> None:
         return call
 
     _wrap_method(module, "HTTPConnectionPool._get_conn", takes_slot)
-    _wrap_method(module, "HTTPConnectionPool._put_conn", _shielded)
+    _wrap_method(module, "HTTPConnectionPool._put_conn", shielded)
     _wrap_method(module, "HTTPConnectionPool.urlopen", _raising_interrupt_for(empty))
 
 
@@ -119,7 +110,7 @@ def adapt_psycopg_pool(module: ModuleType) -> None:
     _wrap_method(module, "WaitingClient.wait", waits_in_queue)
     _wrap_method(module, "ConnectionPool._check_connection", checks)
     _wrap_method(module, "ConnectionPool._reset_connection", resets)
-    _wrap_method(module, "ConnectionPool._add_to_pool", _shielded)
+    _wrap_method(module, "ConnectionPool._add_to_pool", shielded)
     _wrap_method(module, "ConnectionPool.getconn", _raising_interrupt_for(timed_out))
 
 
@@ -197,7 +188,7 @@ def adapt_httpcore(module: ModuleType) -> None:
     if hasattr(getattr(module, "PoolRequest", None), "__weakref__"):  # It has no `__slots__`.
         _wrap_method(module, "PoolRequest.wait_for_connection", waits_in_queue)
         _wrap_method(module, "PoolRequest.assign_to_connection", assigns)
-    _wrap_method(module, "PoolByteStream.close", _shielded)
+    _wrap_method(module, "PoolByteStream.close", shielded)
 
 
 def _drop_if_unopened(request: object) -> None:

@@ -23,6 +23,16 @@ def works(original: Call) -> Call:
     return lambda *args, **kwargs: blocking(original, *args, **kwargs)
 
 
+def shielded(original: Call) -> Call:
+    """For a call that an interrupt must wait for."""
+
+    def call(*args: object, **kwargs: object) -> object:
+        with Shield():
+            return original(*args, **kwargs)
+
+    return call
+
+
 def _size(value: object) -> int:
     if type(value) is bytes:
         return len(value)
@@ -34,14 +44,18 @@ def _size(value: object) -> int:
         return 0
 
 
-def works_from(least: int, position: int = 0, keyword: str = "data") -> Policy:
-    """As `works`, if an argument is a number or a buffer of at least `least`."""
+def works_from(
+    least: int, position: int = 0, keywords: tuple[str, ...] = ("data",), then: Policy = works
+) -> Policy:
+    """As `then`, if an argument is a number or a buffer of at least `least`."""
 
     def policy(original: Call) -> Call:
+        compensated = then(original)
+
         def call(*args: object, **kwargs: object) -> object:
-            if _size(args[position] if len(args) > position else kwargs.get(keyword)) < least:
-                return original(*args, **kwargs)
-            return blocking(original, *args, **kwargs)
+            named = filter(None, map(_size, map(kwargs.get, keywords) if kwargs else ()))
+            size = _size(args[position]) if len(args) > position else next(named, 0)
+            return (original if size < least else compensated)(*args, **kwargs)
 
         return direct_call("if_small", original, call, position, least, ())
 

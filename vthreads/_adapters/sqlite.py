@@ -263,17 +263,14 @@ def makes_cursor(original: Call) -> Call:
 
 def observes(original: Call) -> Call:
     """For hooks that would see our own statements, or a statement tried twice."""
-    in_turn = takes_turn(original)
 
     def call(connection: object, /, *args: object, **kwargs: object) -> object:
         state = state_of(connection)
-        state.check_thread()
-        with state.turn:
-            state.restore_settings(connection)
-            state.compensates = True
-            return in_turn(connection, *args, **kwargs)
+        state.restore_settings(connection)
+        state.compensates = True
+        return original(connection, *args, **kwargs)
 
-    return call
+    return takes_turn(call)
 
 
 def commits_when_set(attribute: GetSetDescriptorType) -> property:

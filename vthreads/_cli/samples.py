@@ -29,7 +29,7 @@ def merged(pid: int, samples: list[Sample]) -> Sample:
         for name in summaries[0]["stats"]
     }
     pins = [pin for each in summaries for pin in each["pins"]]
-    calls = [call for each in summaries for call in each.get("c_calls", ())]
+    calls = [call for each in summaries for call in each["c_calls"]]
     summary: Summary = {
         **summaries[0],
         "pid": pid,

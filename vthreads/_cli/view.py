@@ -156,7 +156,7 @@ class View:
                 fate_of(row["stalled"]),
                 _place(Frame(**row["site"])),
             )
-            for row in self._summary.get("c_calls", ())
+            for row in self._summary["c_calls"]
         ]
 
     def _pins(self) -> _Rows:

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, Final, Generic, Self, TypeVar
 
+from vthreads._concurrent.slots import check_count
 from vthreads._core import Waiter, WaiterShare, atomic, atomic_step, current_host
 from vthreads._sync.condition import discard_waiter
 from vthreads._sync.lock import Lock
@@ -92,12 +93,7 @@ class Channel(Generic[T]):
     )
 
     def __init__(self, capacity: int | None = 0) -> None:
-        if capacity is not None:
-            message = f"capacity is {capacity!r}; give a whole number from 0 up, or None."
-            if not isinstance(capacity, int) or isinstance(capacity, bool):
-                raise TypeError(message)
-            if capacity < 0:
-                raise ValueError(message)
+        check_count("capacity", capacity, least=0)
         self._capacity = capacity
         self._closed = False
         self._lock = Lock()

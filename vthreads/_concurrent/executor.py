@@ -12,7 +12,7 @@ from functools import partial
 from typing import ParamSpec, TypeVar
 
 from vthreads._concurrent.futures import Future, Unfinished
-from vthreads._concurrent.slots import Slots, check_limit
+from vthreads._concurrent.slots import Slots, check_count
 from vthreads._core import Pool, atomic, current_task, pool_for, spawn, sweeping
 from vthreads._threads import launch
 from vthreads._threads.inheritance import first_context
@@ -34,7 +34,7 @@ class VirtualThreadExecutor(concurrent.futures.Executor):
     def __init__(
         self, max_concurrency: int | None = None, thread_factory: ThreadFactory | None = None
     ) -> None:
-        check_limit("max_concurrency", max_concurrency)
+        check_count("max_concurrency", max_concurrency, least=1)
         if thread_factory is not None and not callable(thread_factory):
             raise TypeError(
                 f"thread_factory is {thread_factory!r}; give a function that returns an unstarted"

@@ -1,5 +1,6 @@
 """`CountDownLatch`: a gate that opens for good when a count reaches zero."""
 
+from vthreads._concurrent.slots import check_count
 from vthreads._core import ParkingLot, atomic
 from vthreads._os import unpatched
 from vthreads._sync.waits import deadline_after
@@ -12,11 +13,7 @@ class CountDownLatch:
     __slots__ = ("__weakref__", "_count", "_mutex", "_waiters")
 
     def __init__(self, count: int) -> None:
-        message = f"count is {count!r}; give a whole number from 0 up."
-        if not isinstance(count, int) or isinstance(count, bool):
-            raise TypeError(message)
-        if count < 0:
-            raise ValueError(message)
+        check_count("count", count, least=0, allows_none=False)
         self._count = count
         self._mutex = unpatched.Mutex()  # It guards changes to `_count`.
         self._waiters = ParkingLot()

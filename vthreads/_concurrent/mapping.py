@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextvars import copy_context
 from typing import Generic, TypeVar
 
-from vthreads._concurrent.slots import check_limit
+from vthreads._concurrent.slots import check_count
 from vthreads._core import Shield, Task, atomic, current_task, join, spawn
 from vthreads._errors import Interrupted, interruption
 from vthreads._threads.spawning import prepare
@@ -32,7 +32,7 @@ def parallel_map(
     """
     if not callable(fn):
         raise TypeError(f"parallel_map() needs a function to call, not {fn!r}")
-    check_limit("limit", limit)
+    check_count("limit", limit, least=1)
     return _results(_Window(fn, iter(items), limit or DEFAULT_LIMIT))
 
 

@@ -17,7 +17,7 @@ from types import TracebackType
 from typing import Any, ParamSpec, Self, TypeVar
 
 from vthreads._concurrent import outcomes
-from vthreads._concurrent.slots import Slots, check_limit
+from vthreads._concurrent.slots import Slots, check_count
 from vthreads._concurrent.unseen import Unseen
 from vthreads._core import (
     Alarm,
@@ -162,7 +162,7 @@ class TaskScope:
     ) -> None:
         if timeout is not None or limit is not None:
             deadline_after(timeout)
-            check_limit("limit", limit)
+            check_count("limit", limit, least=1)
         self._timeout = timeout
         self._slots = None if limit is None else Slots(limit)
         self._policy = _ALL

@@ -14,13 +14,15 @@ from vthreads._core import atomic
 Claim = Callable[[], bool]  # It is given a slot, and returns False if it has no use for it.
 
 
-def check_limit(name: str, limit: object) -> None:
-    message = f"{name} is {limit!r}; give a whole number from 1 up, or None."
-    if limit is not None:
-        if not isinstance(limit, int) or isinstance(limit, bool):
-            raise TypeError(message)
-        if limit < 1:
-            raise ValueError(message)
+def check_count(name: str, count: object, least: int, allows_none: bool = True) -> None:
+    if count is None and allows_none:
+        return
+    or_none = ", or None" if allows_none else ""
+    message = f"{name} is {count!r}; give a whole number from {least} up{or_none}."
+    if not isinstance(count, int) or isinstance(count, bool):
+        raise TypeError(message)
+    if count < least:
+        raise ValueError(message)
 
 
 class Slots:

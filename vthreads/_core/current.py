@@ -3,6 +3,7 @@
 import _thread
 import threading
 from collections.abc import Callable
+from typing import ParamSpec
 
 from vthreads._config import FREE_THREADED
 from vthreads._core import lifecycle
@@ -12,6 +13,7 @@ from vthreads._cpython import interpreter, merge_queues, sections, threads
 from vthreads._cpython.sections import atomic, atomic_step, get_ident
 from vthreads._os.unpatched import get_native_id
 
+P = ParamSpec("P")
 _RECORD = "_vthreads_record"  # This attribute of an OS thread's `Thread` object holds its task.
 
 
@@ -117,6 +119,22 @@ def host_if_known() -> Host | None:
 def known_hosts() -> dict[int, Host]:
     """Every host, by the ident of its OS thread."""
     return dict(hosts)
+
+
+def whole_life(function: Callable[P, None]) -> Callable[P, None]:
+    """For the function of an OS thread that hosts tasks. All of its life is one atomic section."""
+
+    @atomic_step
+    def live(*args: P.args, **kwargs: P.kwargs) -> None:
+        try:
+            sections.stay_inside()
+            function(*args, **kwargs)
+        finally:
+            # The next OS thread may get this ident, and must not find this one's freed state.
+            hosts.pop(get_ident(), None)
+            sections.unregister_thread()
+
+    return live
 
 
 class Pinned:

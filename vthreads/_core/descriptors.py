@@ -16,9 +16,7 @@ from vthreads._core.task import Host
 from vthreads._core.waiter import FileWaiter, Replacement
 from vthreads._cpython.sections import atomic
 from vthreads._os import unpatched
-from vthreads._os.unpatched import monotonic, os
-
-_LONGEST_ATTEMPT = 1.0  # An attempt never waits, so only a frozen thread takes this long.
+from vthreads._os.unpatched import os
 
 
 class _SharedDuplicate:
@@ -204,6 +202,4 @@ def _hand_over(fd: int, waiters: list[FileWaiter]) -> None:
     duplicate.release()
     # A call that had resumed on another OS thread may be making its attempt with this number.
     resumed = {waiter for waiter in waiters if waiter.on is None and waiter.host is not host}
-    limit = monotonic() + _LONGEST_ATTEMPT
-    while resumed and not resumed.isdisjoint(_waiting_for(fd)) and monotonic() < limit:
-        unpatched.sleep(0.00005)
+    unpatched.sleep_until(lambda: not resumed or resumed.isdisjoint(_waiting_for(fd)), 0.00005)

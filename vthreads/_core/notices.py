@@ -15,7 +15,6 @@ from vthreads._cpython.sections import atomic
 from vthreads._os import unpatched
 
 RETRY_PAUSE = 0.001  # A thread of the runtime that cannot go on sleeps this long, and tries again.
-_LONGEST_START = 1.0
 
 _logger = logging.getLogger("vthreads")
 _said: set[object] = set()
@@ -34,25 +33,6 @@ def once(topic: object, message: str) -> None:
             unpatched.start_thread(_send, (sent,))
         except RuntimeError:
             _sending.discard(sent)  # `flush` will send it.
-
-
-def start_and_wait(prepare: Callable[[], object], run: Callable[[], object]) -> None:
-    """Start an OS thread that the runtime cannot do without, and wait until it has prepared.
-
-    A thread that finds no memory for its first frame ends unseen, and the program may be about to
-    use up all that it is allowed.
-    """
-    begun = unpatched.Signal()
-    unpatched.start_muted_thread(_begin, (begun, prepare, run))
-    begun.wait(_LONGEST_START)
-
-
-def _begin(
-    begun: unpatched.Signal, prepare: Callable[[], object], run: Callable[[], object]
-) -> None:
-    prepare()
-    begun.send()
-    run()
 
 
 def keep_running(name: str, loop: Callable[[], object]) -> None:

@@ -1,5 +1,6 @@
 """The runtime: what all pools share. It starts with the first virtual thread; a fork resets it."""
 
+import sys
 from collections import Counter
 
 import greenlet
@@ -18,8 +19,6 @@ from vthreads._core.task import ACTIVE, GONE, HALTED, LEFT_BEHIND, Task
 from vthreads._cpython import interpreter, preemption_requests, raw_memory, signals
 from vthreads._cpython.sections import atomic
 from vthreads._os import unpatched
-
-_HALTING_MILLISECONDS = 1000
 
 
 class Runtime:
@@ -62,7 +61,7 @@ class Runtime:
         greenlet.enable_optional_cleanup(False)  # type: ignore[attr-defined]
         lifecycle.watch_process()
         lifecycle.first_thread.run()
-        notices.start_and_wait(self.monitor.prepare, self.monitor.run)
+        unpatched.start_and_wait(self.monitor.run, timeout=1.0)
         self._started = True
 
     def is_running(self, pool: Pool) -> bool:
@@ -173,10 +172,7 @@ class Runtime:
         for carrier in carriers:
             carrier.hub_due = 0.0
             carrier.wake()
-        for _ in range(_HALTING_MILLISECONDS):
-            if all(carrier.state in (HALTED, GONE) or carrier.pinned for carrier in carriers):
-                break
-            unpatched.sleep(0.001)
+        unpatched.sleep_until(lambda: all(c.state in (HALTED, GONE) or c.pinned for c in carriers))
         interpreter.keep_forever(self)  # Freeing a parked greenlet would run the rest of its code.
 
 
@@ -191,6 +187,8 @@ def number_of(ident: int) -> int:
 
 
 lifecycle.first_thread.add(Stage.INTERPRETER, raw_memory.open_pipe)
+if sys.version_info >= (3, 12):
+    lifecycle.first_thread.add(Stage.INTERPRETER, preemption_requests.share_tool_ids)
 lifecycle.reset_in_child.add(Stage.INTERPRETER, raw_memory.after_fork)
 lifecycle.reset_in_child.add(Stage.INTERPRETER, signals.after_fork)
 lifecycle.reset_in_child.add(Stage.INTERPRETER, preemption_requests.after_fork)

@@ -4,7 +4,6 @@ Simulations are built on it. It is a subclass so that ordinary carriers pay noth
 a pool to itself, no spares and no timers, and the monitor leaves it alone.
 """
 
-from collections import deque
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Protocol, cast
@@ -133,8 +132,7 @@ class SteppedCarrier(Carrier):
         if task.state is STARTED:
             self._resume(task)
         elif task.state is QUEUED:
-            unstarted: deque[Task] = self.queues.unstarted
-            unstarted.appendleft(task)
+            self.queues.unstarted.appendleft(task)
             (self.idle_workers.pop() if self.idle_workers else greenlet(self._work)).switch()
         self.task = self.idle_task
 
@@ -164,9 +162,7 @@ class SteppedPool(Pool):
 
     def on_start(self, carrier: Carrier) -> None:
         super().on_start(carrier)
-        carrier.preemption_request = PreemptionRequest(
-            carrier.thread_state, self._on_request, unpatched.Mutex()
-        )
+        carrier.preemption_request = PreemptionRequest(carrier.thread_state, self._on_request)
 
     @atomic
     def _on_request(self, frame: FrameType) -> Error | None:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 from collections.abc import Callable, Iterator
+from io import BytesIO
 from mmap import mmap
 from types import FunctionType
 from typing import TYPE_CHECKING
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
 BYTES_DATA = bytes.__basicsize__ - 1  # The contents of `bytes` start this far from its `id`.
+_COPIED = 1 << 14  # Up to this size, copying what is read costs less than avoiding the copy.
 _PyBuffer = ctypes.c_size_t * 11  # It starts with the address, the owner and the length.
 
 _new_bytes: Callable[[None, int], bytes] = capi.function(
@@ -26,9 +28,18 @@ _has_buffer = capi.function("PyObject_CheckBuffer", ctypes.c_int, ctypes.c_void_
 _release_buffer = capi.function("PyBuffer_Release", None, ctypes.c_void_p)
 
 
-def blank_bytes(size: int) -> bytes:
-    """Bytes to be read into. They are not cleared first, which would cost as much as the read."""
-    return _new_bytes(None, size)
+def filled(size: int, read_into: Callable[..., int], fd: int, *args: object) -> bytes:
+    """What `read_into(fd, buffers, *args)` puts in one buffer of `size` bytes."""
+    if size <= _COPIED:
+        buffer = bytearray(size)
+        count = read_into(fd, (buffer,), *args)
+        return bytes(buffer if count == size else buffer[:count])
+    # Clearing the bytes first would cost as much as the read. `BytesIO` lends them with no copy.
+    store = BytesIO(_new_bytes(None, size))
+    with store.getbuffer() as view:
+        count = read_into(fd, (view,), *args)
+    store.truncate(count)
+    return store.getvalue()
 
 
 # This is `memoryview` for a program's buffer, which other threads may be using too.

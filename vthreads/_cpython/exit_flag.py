@@ -8,14 +8,13 @@ compensating carriers. Other versions refuse only once no other thread can run.
 import ctypes
 import sys
 
-from vthreads._cpython import capi
+from vthreads._cpython import interpreter
 
 _OFFSET = 44  # This is the field `finalizing` of `PyInterpreterState`.
 
 _flag: ctypes.c_int | None = None
 if sys.version_info[:2] == (3, 12):
-    _interpreter = capi.function("PyInterpreterState_Get", ctypes.c_void_p)()
-    _flag = ctypes.c_int.from_address(_interpreter + _OFFSET)
+    _flag = ctypes.c_int.from_address(interpreter.ADDRESS + _OFFSET)
 
 
 def clear() -> bool:

@@ -8,6 +8,7 @@ It returns an exception to raise in `frame`, or None.
 
 import contextlib
 import ctypes
+import functools
 import sys
 from collections.abc import Callable, Iterable
 from opcode import opmap
@@ -19,11 +20,10 @@ from vthreads._cpython.async_exceptions import Error
 from vthreads._cpython.interpreter import world_stopped
 from vthreads._cpython.layout import THREAD_STATE
 from vthreads._cpython.patching import original, wrap
-from vthreads._cpython.sections import HEADROOM, atomic, get_ident, is_marked
+from vthreads._cpython.sections import HEADROOM, Mutex, atomic, get_ident, is_marked
 from vthreads._cpython.thread_state import PROFILE_FUNCTION, TRACE_FUNCTION, MovableState
 
 OnRequest = Callable[[FrameType], Error | None]
-Guard = contextlib.AbstractContextManager[None]
 
 _MOST_FRAMES = 40
 # `arm(tries)` covers two frames for each try. This many cover every caller that is looked at.
@@ -35,14 +35,20 @@ _SWITCH_POINTS = {code for name, code in opmap.items() if name == "RESUME" or "B
 _RECURSION_REMAINING = THREAD_STATE.recursion_remaining // 4
 
 
+def jumps_to_itself(frame: FrameType) -> bool:
+    """Python 3.11 makes such a jump of `while True: pass` on one line. It has no line events."""
+    jump = bytes([opmap["JUMP_BACKWARD"], 1])
+    return sys.version_info < (3, 12) and frame.f_code.co_code.startswith(jump, frame.f_lasti)
+
+
 class _Request:
     """It is made on the thread to watch, which calls `close` before it ends."""
 
-    def __init__(self, state: MovableState, on_request: OnRequest, mutex: Guard) -> None:
+    def __init__(self, state: MovableState, on_request: OnRequest) -> None:
         self._state = state
         self._on_request = on_request
         self._ident = get_ident()
-        self._mutex = mutex  # It guards `_open`, and so the thread state's memory.
+        self._mutex = Mutex()  # It guards `_open`, and so the thread state's memory.
         self._open = True
 
     def frame(self) -> FrameType | None:
@@ -143,16 +149,12 @@ if sys.version_info >= (3, 12):
     def _hiding_ours(function: Callable[[int], str | None]) -> Callable[[int], str | None]:
         return lambda tool, /: None if (name := function(tool)) == _TOOL_NAME else name
 
-    _unshared: dict[str, Callable[..., object]] = {
-        **dict.fromkeys(("use_tool_id", "free_tool_id", "clear_tool_id"), _giving_way),
-        "get_tool": _hiding_ours,
-    }
-
-    def _share_tool_ids() -> None:
-        """Carriers start side by side, and only one of them may patch each function."""
-        for name in _unshared.copy():
-            if make := _unshared.pop(name, None):
-                wrap(_monitoring, name, make)
+    @functools.cache
+    def share_tool_ids() -> None:
+        """Call it before the first request is made."""
+        for name in ("use_tool_id", "free_tool_id", "clear_tool_id"):
+            wrap(_monitoring, name, _giving_way)
+        wrap(_monitoring, "get_tool", _hiding_ours)
 
     def instrument(codes: Iterable[CodeType]) -> None:
         """Bring code up to date with every tool's events, as any change to its own events does."""
@@ -169,11 +171,10 @@ if sys.version_info >= (3, 12):
     class PreemptionRequest(_Request):
         """It sets `sys.monitoring` events on the code that the thread is running."""
 
-        def __init__(self, state: MovableState, on_request: OnRequest, mutex: Guard) -> None:
-            super().__init__(state, on_request, mutex)
+        def __init__(self, state: MovableState, on_request: OnRequest) -> None:
+            super().__init__(state, on_request)
             self._instrumented: list[CodeType] = []
             self._tool = 0  # It is the id that `_instrumented` were instrumented with.
-            _share_tool_ids()
 
         def arm(self, tries: int) -> None:
             """A short callee may return before it jumps, so each try covers more callers."""
@@ -206,14 +207,9 @@ else:
         ctypes.c_int, _POINTER, ctypes.py_object, ctypes.c_int, _POINTER
     )
     _CALL, _LINE, _OPCODE = 0, 2, 7
-    _JUMP_TO_ITSELF = bytes([opmap["JUMP_BACKWARD"], 1])
 
     def instrument(codes: Iterable[CodeType]) -> None:
         """Hooks need no change to the code here."""
-
-    def _jumps_to_itself(frame: FrameType) -> bool:
-        """`while True: pass`, on one line, is such a jump. It makes no line events."""
-        return frame.f_code.co_code.startswith(_JUMP_TO_ITSELF, frame.f_lasti)
 
     _LEAST_ROOM = 20  # An error cannot travel out of a ctypes callback, so none may arise in it.
     _MOST_EVENTS = 300  # Tracing is slow, so it gives up until the monitor arms it again.
@@ -221,8 +217,8 @@ else:
     class PreemptionRequest(_Request):
         """It stands in for the thread's C trace function, and passes each event on to that."""
 
-        def __init__(self, state: MovableState, on_request: OnRequest, mutex: Guard) -> None:
-            super().__init__(state, on_request, mutex)
+        def __init__(self, state: MovableState, on_request: OnRequest) -> None:
+            super().__init__(state, on_request)
             self._callback = _TraceFunction(self._on_event)
             state.preemption_hook = capi.address_of(self._callback)
             cframe = state.address + (THREAD_STATE.cframe or 0)
@@ -236,7 +232,7 @@ else:
         def arm(self, tries: int) -> None:
             if tries > 1:
                 with self._mutex:
-                    if (frame := self.frame()) is not None and _jumps_to_itself(frame):
+                    if (frame := self.frame()) is not None and jumps_to_itself(frame):
                         frame.f_trace_opcodes = True
             state = self._state
             # The thread may be in a section, which will take its headroom back.
@@ -263,7 +259,7 @@ else:
                     _TraceFunction(state.displaced)(hook, frame, event, argument)
                 except BaseException as raised:  # The user's hook has raised.
                     error = raised
-            if event == _OPCODE and _jumps_to_itself(frame):
+            if event == _OPCODE and jumps_to_itself(frame):
                 event = _LINE
             self._events += 1
             if self._events > _MOST_EVENTS or state.ints[_RECURSION_REMAINING] < _LEAST_ROOM // 2:

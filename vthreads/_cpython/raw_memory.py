@@ -4,13 +4,13 @@ The bytes go through a pipe, because `write` fails with EFAULT where a plain rea
 pipe is opened in advance, since finalizers often run when a program is short of descriptors.
 """
 
-import _thread
 import ctypes
 import errno
 import os
 
 from vthreads._cpython import capi
 from vthreads._cpython.patching import original
+from vthreads._cpython.sections import Mutex
 
 # These calls keep the GIL, which a caller that reads fifty addresses could not afford to wait for.
 # They do without `use_errno`, which would overwrite the program's own `ctypes.get_errno()`.
@@ -19,10 +19,8 @@ _write, _read = _libc["write"], _libc["read"]
 _write.restype = _read.restype = ctypes.c_ssize_t
 _write.argtypes = _read.argtypes = (ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t)
 _open_pipe, _close = original(os.pipe), original(os.close)
-_Lock = _thread.RLock
-_acquire, _release = _Lock.acquire, _Lock.release
 
-_lock = _Lock()  # It guards the pipe's contents, and `_word`.
+_mutex = Mutex()  # It guards the pipe's contents, and `_word`.
 _word = (ctypes.c_size_t * 1)()
 _ends: list[int] = []
 
@@ -33,24 +31,21 @@ def open_pipe() -> None:
 
 
 def after_fork() -> None:
-    global _lock
-    _lock = _Lock()
+    global _mutex
+    _mutex = Mutex()
     while _ends:
         _close(_ends.pop())
 
 
 def word_at(address: int) -> int | None:
     """None if nothing can be read there; any other failure raises. Call it inside a section."""
-    _acquire(_lock)
-    try:
+    with _mutex:
         open_pipe()
         if _copy_word(address):
             return int(_word[0])
         if _copy_word(ctypes.addressof(_word)):
             return None  # The pipe works, so the address was at fault.
         raise OSError(errno.EBADF, os.strerror(errno.EBADF))
-    finally:
-        _release(_lock)
 
 
 def _copy_word(address: int) -> bool:

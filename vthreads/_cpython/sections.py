@@ -41,6 +41,7 @@ F = TypeVar("F", bound=Callable[..., object])
 INSIDE = 1 << 8  # A section adds this to the count. The bits below it remain CPython's.
 HEADROOM = 50
 get_ident: Callable[[], int] = original(_thread.get_ident)
+_RLock, _acquire, _release = _thread.RLock, _thread.RLock.acquire, _thread.RLock.release
 
 # These index a thread state's ints.
 TRACING = THREAD_STATE.tracing // 4
@@ -227,6 +228,26 @@ def call_out(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> 
 def _unmarked(function: Callable[..., T], args: tuple[object, ...], kwargs: dict[str, object]) -> T:
     """A frame in which signal handlers may run, even if `function` is written in C."""
     return function(*args, **kwargs)
+
+
+class Mutex:
+    """A short critical section between OS threads. Hold it only inside an atomic section.
+
+    Nothing inside one may park. It is reentrant, because a finalizer may run inside it.
+    """
+
+    __slots__ = ("_lock",)
+
+    def __init__(self) -> None:
+        self._lock = _RLock()
+
+    @atomic_step
+    def __enter__(self) -> None:
+        _acquire(self._lock)
+
+    @atomic_step
+    def __exit__(self, *exc_info: object) -> None:
+        _release(self._lock)
 
 
 def register_thread() -> None:

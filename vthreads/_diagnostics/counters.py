@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from vthreads._core import runtime, shadows, status
+from vthreads._core import runtime, stalls, status
 from vthreads._cpython import threads
 from vthreads._cpython.threads import stdlib
 from vthreads._threads.thread import ThreadState, state_of
@@ -67,5 +67,5 @@ def stats_with(count: Callable[[ThreadState], int]) -> Stats:
         compensations=events["compensations"],
         pins=events["pins"],
         stalls=events["stalls"],
-        hand_offs=sum(total.count for total in shadows.totals.copy().values()),
+        hand_offs=sum(place.count for place in stalls.handed_off.copy().values()),
     )

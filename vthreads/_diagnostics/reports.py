@@ -101,7 +101,7 @@ def _sample(tasks: list[Task]) -> dict[Task, float]:
 
 
 def _overview() -> Overview:
-    pinning = [place for place in stalls.places.copy().values() if place.pins]
+    pinning = [place for place in stalls.stalled.copy().values() if place.pins]
     pinning.sort(key=lambda place: -place.longest)
     return {
         "version": VERSION,
@@ -123,19 +123,16 @@ def _overview() -> Overview:
 
 def _c_calls() -> list[CallRow]:
     """The time in long C calls by call site. Those handed off count when they have returned."""
-
-    def row(site: stalls.Site, count: int, total: stalls.Place | shadows.Total) -> CallRow:
-        return {
+    return [
+        {
             "site": _frames([site])[0],
-            "count": count,
-            "seconds": round(total.seconds, 3),
-            "longest": round(total.longest, 3),
-            "stalled": isinstance(total, stalls.Place),
+            "count": place.count,
+            "seconds": round(place.seconds, 3),
+            "longest": round(place.longest, 3),
+            "stalled": places is stalls.stalled,
         }
-
-    stalled = [row(site, place.stalls, place) for site, place in stalls.places.copy().items()]
-    return stalled + [
-        row(site, total.count, total) for site, total in shadows.totals.copy().items()
+        for places in (stalls.stalled, stalls.handed_off)
+        for site, place in places.copy().items()
     ]
 
 

@@ -1,6 +1,6 @@
 """The parts of the JSON reports that the text dump and `vthreads top` read back."""
 
-from typing import NotRequired, TypedDict
+from typing import TypedDict
 
 
 class FrameRow(TypedDict):
@@ -49,7 +49,7 @@ class Overview(TypedDict):
     stats: dict[str, float]
     carriers: list[CarrierRow]
     pins: list[PinRow]
-    c_calls: NotRequired[list[CallRow]]  # A process with an older vthreads has none.
+    c_calls: list[CallRow]
 
 
 class Summary(Overview):

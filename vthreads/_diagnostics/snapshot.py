@@ -10,7 +10,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from vthreads._concurrent.scope import Child
-from vthreads._config import PACKAGE, gil_enabled
+from vthreads._config import gil_enabled
 from vthreads._core import Task, carrier_of, known_hosts, number_of, parked_frame, runtime, shadows
 from vthreads._core import name_of as own_name_of
 from vthreads._cpython import interpreter
@@ -19,6 +19,7 @@ from vthreads._diagnostics.counters import platform_threads
 from vthreads._diagnostics.stacks import StackTable
 from vthreads._diagnostics.waits import Wait
 from vthreads._os.unpatched import monotonic
+from vthreads._threads.process import is_runtimes_own
 from vthreads._threads.thread import state_of
 
 _BATCH = 500
@@ -104,7 +105,7 @@ class Snapshot:
     ) -> None:
         wait = waits.platform_wait_of(task, frame)
         name = name_of(thread, ident)
-        if _is_the_runtimes(frame) and thread is None:
+        if thread is None and is_runtimes_own(ident, frame):
             if wait is None:
                 return
             name = "vthreads"  # a finalizer or a log handler waits on one of its threads
@@ -187,19 +188,9 @@ class Snapshot:
         return self._scopes[id(scope)][1]
 
 
-def _outermost(frame: FrameType) -> FrameType:
-    while (outer := frame.f_back) is not None:
-        frame = outer
-    return frame
-
-
 def _is_compensating(frame: FrameType) -> bool:
     callers = (each.f_code for each, _ in traceback.walk_stack(frame))
     return any(code.co_qualname == "Compensators._serve" for code in callers)
-
-
-def _is_the_runtimes(frame: FrameType) -> bool:
-    return _outermost(frame).f_code.co_filename.startswith(PACKAGE)
 
 
 def _state(task: Task | None, wait: Wait | None) -> str:

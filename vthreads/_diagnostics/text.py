@@ -130,7 +130,7 @@ class _Page:
 
     def c_calls(self) -> Iterator[list[str]]:
         lines = ["Time in long C calls:"]
-        for row in self._overview.get("c_calls", [])[:_C_CALLS]:
+        for row in self._overview["c_calls"][:_C_CALLS]:
             calls, fate = counted(row["count"], "call"), fate_of(row["stalled"])
             total, longest = duration(row["seconds"]), duration(row["longest"])
             lines.append(f"  {total} in {calls}, {fate}, the longest {longest}:")

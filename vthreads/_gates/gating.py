@@ -59,12 +59,9 @@ def status() -> Status:
 
 def compiled_for(library: str, kind: Kind = Kind.PER_THREAD) -> ModuleType | None:
     """The compiled part. If that is off, `library` gets what protection there is without it."""
-    outcome = _load()
-    if isinstance(outcome, str):
-        if kind is Kind.PER_THREAD:
-            unprotected.protect(library, outcome)
-        return None
-    return outcome
+    if isinstance(outcome := _load(), str) and kind is Kind.PER_THREAD:
+        unprotected.protect(library, outcome)
+    return compiled_if_loaded()
 
 
 def compiled_if_possible() -> ModuleType | None:

@@ -41,7 +41,7 @@ from vthreads._cpython import signals
 from vthreads._cpython.patching import built_in, wrap
 from vthreads._gates import gating
 from vthreads._os import own_threads, thread_settings, unpatched
-from vthreads._os.unpatched import get_native_id, monotonic
+from vthreads._os.unpatched import get_native_id
 
 Call = Callable[..., Any]
 
@@ -57,7 +57,6 @@ _GATED = [
 _FIRST_MADE_UP_ID = 1 << 22  # Linux gives no thread an id as large as this.
 _MADE_UP_IDS = 1 << 30
 _SIGNALS = frozenset(_signal.valid_signals())
-_LONGEST_START = 1.0
 
 _is_installed = False
 
@@ -105,9 +104,7 @@ def _note_settings(task: Task) -> None:
 def _share_mask(mask: set[int]) -> None:
     """Have the runtime's own threads block what the main thread blocks."""
     own_threads.mask = mask
-    end = monotonic() + _LONGEST_START
-    while own_threads.starting and monotonic() < end:
-        unpatched.sleep(0.0001)
+    unpatched.sleep_until(lambda: not own_threads.starting, 0.0001)
     own_threads.starting.clear()
     if compiled := gating.compiled_if_loaded():
         compiled.share_mask(own_threads.native_ids, mask != binding.usual().mask)

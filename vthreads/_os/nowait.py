@@ -10,10 +10,9 @@ import errno
 import struct
 import sys
 from collections.abc import Callable, Sequence
-from io import BytesIO
 from typing import TYPE_CHECKING
 
-from vthreads._cpython.buffers import BYTES_DATA, blank_bytes, held
+from vthreads._cpython.buffers import BYTES_DATA, held
 from vthreads._os.unpatched import os
 
 if TYPE_CHECKING:
@@ -21,7 +20,6 @@ if TYPE_CHECKING:
 
 NOWAIT = 8
 UNSUPPORTED = frozenset({errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS})
-COPIED = 1 << 14  # Up to this size, copying what is read costs less than avoiding the copy.
 _Transfer = Callable[[int, Sequence["ReadableBuffer"], int, int], int]
 
 _HERE = ctypes.c_int64(-1)
@@ -76,39 +74,3 @@ if hasattr(os, "RWF_NOWAIT"):
     preadv, pwritev = os.preadv, os.pwritev
 else:
     preadv, pwritev = _through_libc("preadv2", True), _through_libc("pwritev2", False)
-
-
-_libc_preadv = None if hasattr(os, "RWF_NOWAIT") else getattr(ctypes.CDLL(None), "preadv2", None)
-_scratch: list[tuple[memoryview, bytes]] = []  # Each is an idle buffer, with its `iovec`.
-
-
-def read_small(fd: int) -> bytes:
-    """Read up to `COPIED` bytes, or nothing on any failure. Reusing a buffer saves a quarter."""
-    try:
-        scratch = _scratch.pop()
-    except IndexError:
-        view = memoryview(bytearray(COPIED))
-        scratch = view, _iovec(ctypes.addressof(_first_byte(view)), COPIED)
-    view, iovec = scratch
-    try:
-        if _libc_preadv is None:
-            count = preadv(fd, (view,), -1, NOWAIT)
-        else:
-            count = _libc_preadv(fd, iovec, 1, _HERE, NOWAIT)
-    except OSError:
-        count = 0
-    data = view[:count].tobytes() if count > 0 else b""
-    _scratch.append(scratch)
-    return data
-
-
-def read(fd: int, size: int) -> bytes:
-    if size <= COPIED:
-        buffer = bytearray(size)
-        del buffer[preadv(fd, (buffer,), -1, NOWAIT) :]
-        return bytes(buffer)
-    store = BytesIO(blank_bytes(size))  # It lends and returns its bytes without a copy.
-    with store.getbuffer() as view:
-        count = preadv(fd, (view,), -1, NOWAIT)
-    store.truncate(count)
-    return store.getvalue()

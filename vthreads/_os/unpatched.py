@@ -20,10 +20,10 @@ from typing import TYPE_CHECKING, Any
 
 from vthreads._cpython import exit_flag
 from vthreads._cpython.patching import built_in, original
-from vthreads._cpython.sections import atomic_step, get_ident, muted
+from vthreads._cpython.sections import Mutex, get_ident, muted
 from vthreads._os import own_threads
 
-__all__ = ["gc", "get_ident", "os", "select", "time"]
+__all__ = ["Mutex", "gc", "get_ident", "os", "select", "time"]
 
 
 def _copy_of(*modules: ModuleType) -> ModuleType:
@@ -65,26 +65,6 @@ lock_acquire, lock_release = LockType.acquire, LockType.release
 rlock_acquire, rlock_release = RLockType.acquire, RLockType.release
 poll = PollType.poll
 _queue_get, _queue_put, _queue_is_empty = SimpleQueue.get, SimpleQueue.put, SimpleQueue.empty
-
-
-class Mutex:
-    """A short critical section between OS threads. Hold it only inside an atomic section.
-
-    Nothing inside one may park. It is reentrant, because a finalizer may run inside it.
-    """
-
-    __slots__ = ("_lock",)
-
-    def __init__(self) -> None:
-        self._lock = RLockType()
-
-    @atomic_step
-    def __enter__(self) -> None:
-        rlock_acquire(self._lock)
-
-    @atomic_step
-    def __exit__(self, *exc_info: object) -> None:
-        rlock_release(self._lock)
 
 
 class _QueueSignal:
@@ -146,9 +126,30 @@ else:
     Signal = _LockSignal
 
 
+def sleep_until(condition: Callable[[], object], pause: float = 0.001) -> None:
+    """Give another OS thread about a second to make `condition` true.
+
+    The limit counts pauses and not time, since a large collection stops every thread.
+    """
+    for _ in range(round(1 / pause)):
+        if condition():
+            return
+        sleep(pause)
+
+
 def start_muted_thread(function: Callable[..., object], args: tuple[object, ...]) -> None:
     """Start one of the runtime's own threads, which no trace, profile or monitoring hook sees."""
     own_threads.start(_start_muted, partial(function, *args))
+
+
+def start_and_wait(function: Callable[[Signal], object], timeout: float) -> None:
+    """As `start_muted_thread`, and wait until the thread sends the signal that it is given.
+
+    A thread that finds no memory for its first frame ends unseen, and the program may be about to
+    use up all that it is allowed.
+    """
+    start_muted_thread(function, (begun := Signal(),))
+    begun.wait(timeout)
 
 
 def _start_muted(run: Callable[[], object]) -> None:

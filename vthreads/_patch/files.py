@@ -51,8 +51,6 @@ def install(all_files: bool) -> None:
     rebind(io.FileIO, buffered.READER, None)
     rebind(io.FileIO, buffered.OPENER, None)
     rebind(io.FileIO, raw_files.SIZE, -1)
-    wrap(io.BufferedReader, "read", raw_files.read_small_file)
-    wrap(io.BufferedReader, "close", raw_files.close_small_file)
     replace(io.FileIO, "__init__", raw_files.init)
     wrap(io.FileIO, "write", partial(os_calls.directly, "write", raw_files.write))
     for name in ("read", "readall", "readinto", "close"):

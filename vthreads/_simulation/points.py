@@ -15,7 +15,8 @@ import sys
 import threading
 from types import CodeType, FrameType
 
-from vthreads._concurrent import Channel, CountDownLatch
+from vthreads._concurrent.channel import Channel
+from vthreads._concurrent.latch import CountDownLatch
 from vthreads._core import atomic_step
 from vthreads._cpython import thread_state
 from vthreads._cpython.patching import original

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 
 from vthreads._config import gil_enabled
 from vthreads._core import ParkingLot, Shield, atomic, current_task, new_stepped_pool
-from vthreads._cpython.empty_loops import break_out, is_caught_in_one
-from vthreads._cpython.preemption_requests import WHOLE_STACK
+from vthreads._cpython import trace_errors
+from vthreads._cpython.preemption_requests import WHOLE_STACK, jumps_to_itself
 from vthreads._simulation import limits
 from vthreads._simulation.clock import real_monotonic
 from vthreads._simulation.errors import LimitError, Unwind
@@ -71,10 +71,10 @@ class _Series:
         request = carrier.preemption_request
         if request is not None and not carrier.is_idle:
             request.arm(WHOLE_STACK)
-            if gil_enabled() and (frame := request.frame()) and is_caught_in_one(frame):
+            if gil_enabled() and (frame := request.frame()) and jumps_to_itself(frame):
                 run.conclude(LimitError, limits.TOO_LONG)
                 run.take_sightings(frame)
-                break_out(carrier.ident, Unwind)
+                trace_errors.asynchronously[carrier.ident] = Unwind  # It cannot leave the loop.
 
     def _stop(self, error: BaseException) -> None:
         self._interrupt_hub()

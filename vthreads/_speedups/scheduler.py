@@ -22,13 +22,7 @@ from vthreads._cpython import (
     object_locks,
     thread_state,
 )
-from vthreads._cpython.sections import call_out
 from vthreads._os import floating_point
-
-
-def _make_calls_on_mount(task: Task) -> None:
-    for call in carrier._calls_on_mount.pop(task, ()):
-        call_out(call)
 
 
 def start(compiled: ModuleType, objects: dict[str, object]) -> None:
@@ -61,7 +55,7 @@ def start(compiled: ModuleType, objects: dict[str, object]) -> None:
         "ident_batches": runtime.idents._batches,
         "ident_count": runtime.idents._count,
         "ident_in_new_batch": runtime.idents.in_new_batch,
-        "make_calls_on_mount": _make_calls_on_mount,
+        "make_calls_on_mount": carrier.make_calls_on_mount,
         "nothing": (),
         "sweep_dead_locals": dead_locals.sweep,
         "unfinished": fast_wrappers.UNFINISHED,

@@ -4,16 +4,18 @@ A call that waits with no bound, for something that another such call may have t
 not count towards `max_carriers`.
 """
 
+import contextlib
 from collections import deque
 from collections.abc import Callable
 from contextvars import Context
+from functools import partial
 from typing import Generic, Protocol, TypeVar, cast
 
 from greenlet import getcurrent
 
 from vthreads._config import PoolSettings
 from vthreads._core.cancellation import Shield
-from vthreads._core.current import hosts
+from vthreads._core.current import hosts, whole_life
 from vthreads._core.platform_host import PlatformHost
 from vthreads._core.scheduler.carrier import Carrier, PoolState
 from vthreads._core.scheduler.ending import exit_if_forked
@@ -169,12 +171,9 @@ class Compensators:
     def _start_thread_for(self, call: BlockingCall[object]) -> bool:
         """At a memory limit a new thread can die before it has run a line. So wait for it to take
         the call, and take that back if it does not. Whoever pops the offer has the call."""
-        offer, begun = [call], unpatched.Signal()
-        try:
-            unpatched.start_muted_thread(self._serve, (offer, begun))
-        except RuntimeError:
-            return False
-        begun.wait(_LONGEST_START)
+        offer = [call]
+        with contextlib.suppress(RuntimeError):
+            unpatched.start_and_wait(partial(self._serve, offer), _LONGEST_START)
         try:
             offer.pop()
         except IndexError:
@@ -186,17 +185,8 @@ class Compensators:
             for signal in self._idle:
                 signal.send()
 
+    @whole_life
     def _serve(self, offer: list[BlockingCall[object]], begun: unpatched.Signal) -> None:
-        try:
-            self._make_calls(offer, begun)
-        except BaseException:
-            # The next OS thread may get this ident, and must not find this one's freed state.
-            hosts.pop(get_ident(), None)
-            sections.unregister_thread()
-            raise
-
-    def _make_calls(self, offer: list[BlockingCall[object]], begun: unpatched.Signal) -> None:
-        sections.stay_inside()
         host = hosts[get_ident()] = PlatformHost(Task.of_platform(get_ident()))
         thread_state = MovableState()
         signal = unpatched.Signal()
@@ -205,8 +195,6 @@ class Compensators:
         try:
             inbox = [offer.pop()]
         except IndexError:
-            del hosts[get_ident()]
-            sections.unregister_thread()
             return
         begun.send()
         while True:
@@ -226,8 +214,7 @@ class Compensators:
                 sections.wait_idly(signal.wait, self._pool.settings.keep_alive if is_open else 0)
             with self._mutex:
                 if not inbox:
-                    del self._idle[signal], hosts[get_ident()]
+                    del self._idle[signal]
                     self.threads -= 1
-                    sections.unregister_thread()
                     return
                 signal.wait(0)

@@ -24,8 +24,6 @@ T = TypeVar("T")
 
 _RECHECK = 0.002  # A callback tells nobody that it has returned, or left `no_preemption()`.
 
-CallSite = tuple[str, int, str]  # The file, line and function.
-
 
 class ShadowHost(PlatformHost):
     """A shadow, for the length of one call. It is made when something first needs it."""
@@ -41,7 +39,6 @@ class ShadowHost(PlatformHost):
         "in_section",
         "recalled",
         "since",
-        "site",
     )
 
     def __init__(self, task: Task, compiled: ModuleType, ident: int) -> None:
@@ -56,7 +53,6 @@ class ShadowHost(PlatformHost):
         self._is_held = self.in_section = False
         self._turn: unpatched.Signal | None = None  # This tells the callback that it is held.
         self.since: float | None = None  # This is when the call was handed off.
-        self.site: CallSite = ("<built-in>", 0, "")
 
     def kernel_id(self) -> int:
         """The id of the shadow's kernel thread, or 0 if that has ended."""

@@ -16,11 +16,12 @@ from types import ModuleType
 from typing import NamedTuple
 
 from vthreads import _config
-from vthreads._core import current, forking, lifecycle
+from vthreads._core import current, forking
 from vthreads._core.blocking_calls import binding
-from vthreads._core.blocking_calls.shadow_host import CallSite, ShadowHost
+from vthreads._core.blocking_calls.shadow_host import ShadowHost
 from vthreads._core.cancellation import checkpoint, is_clean_up
 from vthreads._core.current import hosts
+from vthreads._core.monitor import stalls
 from vthreads._core.task import Host, Task
 from vthreads._cpython import callees, sections, signals
 from vthreads._cpython.sections import atomic
@@ -29,22 +30,8 @@ from vthreads._os.unpatched import get_ident, monotonic
 
 __all__ = ["ShadowHost"]
 
-_MOST_CALL_SITES = 1000
 _SETTLING = 0.0001  # A shadow needs a moment to finish after it has woken its caller.
 _USUAL_SLICE = 0.01
-
-
-class Total:
-    """The calls that were handed off at one call site. Only carriers write to it."""
-
-    __slots__ = ("count", "longest", "seconds")
-
-    def __init__(self) -> None:
-        self.count = 0
-        self.seconds = self.longest = 0.0
-
-
-totals: dict[CallSite, Total] = {}
 
 
 class Whereabouts(NamedTuple):
@@ -82,7 +69,6 @@ def start(compiled: ModuleType) -> str | None:
         current.host_of_shadow = _host_of_shadow
         own_threads.go_home, own_threads.go_back = compiled.go_home, binding.go_back
         forking.guards.append(_CallerStandingBy)
-        lifecycle.reset_in_child.add(lifecycle.Stage.RUNTIME, totals.clear)
     return fault
 
 
@@ -183,25 +169,18 @@ def _park(shadow_ident: int, in_section: bool) -> None:
     shadow.in_section = in_section
     if shadow.since is not None:
         return shadow.block_caller(carrier, _SETTLING)
-    shadow.since = monotonic()
+    shadow.since, site = monotonic(), ("<built-in>", 0, "")
     if (frame := sys._getframe().f_back) is not None:
-        shadow.site = frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name
+        site = frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name
     while not shadow.finished:
         shadow.block_caller(carrier, None)
         if shadow.recalled:
             shadow.recalled = False
             if _compiled.stand_by(shadow_ident):
                 return  # This is the child of the fork, and the call has ended.
-    _add_to_total(shadow.site, monotonic() - shadow.since)
-
-
-def _add_to_total(site: CallSite, seconds: float) -> None:
-    if site not in totals and len(totals) >= _MOST_CALL_SITES:
-        site = ("<elsewhere>", 0, "")
-    total = totals.get(site) or totals.setdefault(site, Total())
-    total.count += 1
-    total.seconds += seconds
-    total.longest = max(total.longest, seconds)
+    seconds, place = monotonic() - shadow.since, stalls.handed_off.count_call([site])
+    place.seconds += seconds
+    place.longest = max(place.longest, seconds)
 
 
 def _take_turn() -> None:

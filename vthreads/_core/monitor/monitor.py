@@ -16,7 +16,7 @@ from vthreads._core.scheduler.run_queues import ROUND
 from vthreads._core.task import DOZING
 from vthreads._cpython import gc_state, sections
 from vthreads._cpython.preemption_requests import WHOLE_STACK
-from vthreads._os.unpatched import monotonic
+from vthreads._os.unpatched import Signal, monotonic
 
 
 def _look_at_bound_carriers(now: float) -> None:
@@ -37,12 +37,10 @@ class Monitor:
         self._watches: dict[Carrier, Watch] = {}
         self._trimmer = Trimmer()
 
-    def prepare(self) -> None:
-        """On its own thread, before any virtual thread starts: it is their proxy from then on."""
+    def run(self, begun: Signal) -> None:
         sections.stay_inside()
-        lifecycle.monitor_start.run()
-
-    def run(self) -> None:
+        lifecycle.monitor_start.run()  # It must be their proxy before any virtual thread starts.
+        begun.send()
         stopwatch = Stopwatch()
         standby.signal.wait()
         notices.keep_running("monitor", lambda: self._loop(stopwatch))

@@ -96,7 +96,7 @@ def tick() -> None:
     elif (count := gc.get_count()[0]) != _asked_at_count:  # Some thread is still allocating.
         _asked_at_count = count
         if _broadcast is None:
-            _broadcast = BroadcastRequest(MovableState(), _on_broadcast, unpatched.Mutex())
+            _broadcast = BroadcastRequest(MovableState(), _on_broadcast)
         _broadcast.arm_everywhere()
 
 

@@ -32,20 +32,22 @@ def allow_while_holding_locks() -> None:
 
 
 @atomic
-def on_request(carrier: Carrier, frame: FrameType) -> Error | None:
+def on_request(carrier: Carrier | BoundCarrier, frame: FrameType) -> Error | None:
     """Return an exception to raise in `frame`, if another thread has asked for one."""
     if lifecycle.is_new_child():  # The preemption request was armed in the parent.
         return None
     now = carrier.answered_at = monotonic()  # Python code is running, so this is no pin.
-    task = carrier.task
-    forced = None
+    task, forced, passes = carrier.task, None, _passes.pop(get_ident(), 0)
     if forcing.due_at(task) <= now and _can_stop(carrier):
-        if _looks_further(frame):
-            return None  # The preemption request stays armed.
-        forced = _take_forced(task, frame, now)
-    _passes.pop(get_ident(), None)
+        if forcing.may_raise_in(frame, passes):
+            forced = forcing.take(task, now)
+        elif passes < forcing.MOST_PASSES:
+            _passes[get_ident()] = passes + 1
+            return None  # The request stays armed, until a better place for the exception.
     if carrier.preemption_request is not None:
         carrier.preemption_request.disarm()
+    if isinstance(carrier, BoundCarrier):  # No other task waits for its carrier.
+        return forced or (_take_async_exception(task) if _can_stop(carrier) else None)
     carrier.halt_if_exiting()
     if forced is not None:
         return forced
@@ -61,37 +63,6 @@ def on_request(carrier: Carrier, frame: FrameType) -> Error | None:
         carrier.hub_due = 0.0
         carrier.yield_to(carrier.queues.preempted)
     return _take_async_exception(task)
-
-
-@atomic
-def on_request_when_bound(carrier: BoundCarrier, frame: FrameType) -> Error | None:
-    """As `on_request`, for a task that nobody waits behind."""
-    if lifecycle.is_new_child():
-        return None
-    task, now, forced = carrier.task, monotonic(), None
-    can_stop = _can_stop(carrier)
-    if can_stop and forcing.due_at(task) <= now:
-        if _looks_further(frame):
-            return None
-        forced = _take_forced(task, frame, now)
-    _passes.pop(get_ident(), None)
-    if carrier.preemption_request is not None:
-        carrier.preemption_request.disarm()
-    return forced or (_take_async_exception(task) if can_stop else None)
-
-
-def _looks_further(frame: FrameType) -> bool:
-    """Whether to pass this place over, and wait for a better one to raise a forced interrupt in."""
-    passes = _passes.get(get_ident(), 0)
-    if passes >= forcing.MOST_PASSES or forcing.may_raise_in(frame, passes):
-        return False
-    _passes[get_ident()] = passes + 1
-    return True
-
-
-def _take_forced(task: Task, frame: FrameType, now: float) -> Interrupted | None:
-    is_fit = forcing.may_raise_in(frame, _passes.get(get_ident(), 0))
-    return forcing.take(task, now) if is_fit else None
 
 
 def _take_async_exception(task: Task) -> Error | None:

@@ -1,6 +1,7 @@
 """The record of calls that held up a carrier. One of 5 ms is a stall, and one of 0.1 s also a pin.
 
-Stalls are counted and totalled by place. Each place that pins is logged once.
+Stalls are totalled by place, and so are the calls that were handed off instead. Each place that
+pins is logged once.
 """
 
 from types import CodeType
@@ -29,16 +30,27 @@ _KEPT_GIL = (
 
 
 class Place:
-    """Where stalls happen, and how bad they have been. The monitor writes; any thread reads."""
+    """Where long calls are made, and how long they have been. Any thread may read it."""
 
     def __init__(self, stack: list[Site]) -> None:
         self.stack = stack  # This is outermost first.
-        self.stalls = self.pins = 0
+        self.count = self.pins = 0
         self.seconds = self.longest = 0.0
 
 
-places: dict[Site, Place] = {}
-lifecycle.reset_in_child.add(lifecycle.Stage.RUNTIME, places.clear)
+class Places(dict[Site, Place]):
+    def count_call(self, stack: list[Site]) -> Place:
+        if stack[-1] not in self and len(self) >= _MOST_PLACES:
+            stack = [("<elsewhere>", 0, "")]
+        place = self.get(stack[-1]) or self.setdefault(stack[-1], Place(stack))
+        place.count += 1
+        return place
+
+
+stalled = Places()  # The monitor writes these.
+handed_off = Places()  # Carriers write these.
+lifecycle.reset_in_child.add(lifecycle.Stage.RUNTIME, stalled.clear)
+lifecycle.reset_in_child.add(lifecycle.Stage.RUNTIME, handed_off.clear)
 
 
 class Stall:
@@ -57,10 +69,7 @@ class Stall:
         ] or [("<built-in>", 0, getattr(target, "co_name", str(target)))]
         self._seconds = 0.0
         self.is_pin = False
-        self._place = Place(self._stack)
-        if len(places) < _MOST_PLACES or self._stack[-1] in places:
-            self._place = places.setdefault(self._stack[-1], self._place)
-        self._place.stalls += 1
+        self._place = stalled.count_call(self._stack)
         pool.count("stalls")
 
     def has_lasted(self, seconds: float) -> None:

@@ -19,13 +19,12 @@ from greenlet import getcurrent
 
 from vthreads import _config
 from vthreads._core import lifecycle
-from vthreads._core.current import hosts
+from vthreads._core.current import hosts, whole_life
 from vthreads._core.monitor.standby import standby
 from vthreads._core.platform_host import PlatformHost
 from vthreads._core.scheduler import ending
 from vthreads._core.scheduler.carrier import CarrierPool
 from vthreads._core.task import GONE, STARTED, Task
-from vthreads._cpython import sections
 from vthreads._cpython.async_exceptions import Error
 from vthreads._cpython.patching import built_in
 from vthreads._cpython.preemption_requests import PreemptionRequest
@@ -55,7 +54,9 @@ def is_in_effect() -> bool:
 
 
 class BoundCarrier(PlatformHost):
-    __slots__ = ("_os_thread", "ident", "name", "pool", "preemption_request")
+    __slots__ = ("_os_thread", "answered_at", "ident", "name", "pool", "preemption_request")
+
+    answered_at: float
 
     def __init__(self, task: Task, pool: CarrierPool, os_thread: list[object]) -> None:
         super().__init__(task)
@@ -104,15 +105,12 @@ def _refusal(limit: str) -> RuntimeError:
     )
 
 
+@whole_life
 @atomic_step
 def _run(task: Task, pool: CarrierPool, os_thread: list[object], on_request: OnRequest) -> None:
-    """The life of the OS thread, which is one section but for the task's own code."""
-    sections.stay_inside()
     carrier = hosts[get_ident()] = alive[task] = BoundCarrier(task, pool, os_thread)
     state = MovableState()
-    carrier.preemption_request = PreemptionRequest(
-        state, partial(on_request, carrier), unpatched.Mutex()
-    )
+    carrier.preemption_request = PreemptionRequest(state, partial(on_request, carrier))
     task.carrier, task.state = carrier, STARTED
     if task.scopes or task.interruption is not None or _config.FREE_THREADED:
         carrier.expect_force()  # Without the GIL, the monitor must also wake to time collections.
@@ -128,8 +126,6 @@ def _run(task: Task, pool: CarrierPool, os_thread: list[object], on_request: OnR
     carrier.state = GONE
     del task.registry[task.ident], alive[task]
     task.finish()
-    del hosts[get_ident()]
-    sections.unregister_thread()
 
 
 def _after_fork() -> None:

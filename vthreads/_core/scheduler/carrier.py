@@ -22,7 +22,7 @@ from greenlet import getcurrent, greenlet
 
 from vthreads._config import PoolSettings
 from vthreads._core import lifecycle, notices, spin_wait
-from vthreads._core.current import hosts
+from vthreads._core.current import hosts, whole_life
 from vthreads._core.monitor import collector
 from vthreads._core.monitor.standby import standby
 from vthreads._core.notices import RETRY_PAUSE
@@ -33,7 +33,7 @@ from vthreads._core.scheduler.reactor import Reactor
 from vthreads._core.scheduler.run_queues import PREEMPTED, READY, UNSTARTED, Preempted, RunQueues
 from vthreads._core.scheduler.timers import Timers
 from vthreads._core.task import ACTIVE, DONE, DOZING, GONE, HALTED, STARTED, Host, Task, Wait
-from vthreads._cpython import gc_heads, gc_state, merge_queues, sections
+from vthreads._cpython import gc_heads, gc_state, merge_queues
 from vthreads._cpython.fast_wrappers import DECLINED
 from vthreads._cpython.preemption_requests import PreemptionRequest
 from vthreads._cpython.sections import INSIDE, atomic_step, call_out
@@ -229,8 +229,7 @@ class Carrier(Host):
             if saved is not None:
                 thread_state.put(saved)
             if _calls_on_mount:
-                for call in _calls_on_mount.pop(task, ()):
-                    call_out(call)
+                make_calls_on_mount(task)
 
     def yield_now(self) -> None:
         queues = self.queues
@@ -331,8 +330,8 @@ class Carrier(Host):
 
     # These run on the hub.
 
+    @whole_life
     def run(self) -> None:
-        sections.stay_inside()
         self.merge_queue = merge_queues.by_section.pop(get_ident(), None)
         self.hub = self.idle_task.greenlet = getcurrent()
         self.thread_state = MovableState()
@@ -353,7 +352,6 @@ class Carrier(Host):
             self.reactor.poller.close()
             del hosts[ident]
             self.pool.on_end(self)
-            sections.unregister_thread()
 
     def _serve(self) -> None:
         while True:
@@ -500,6 +498,11 @@ _EXITING = PoolState.EXITING
 def call_on_mount(task: Task, call: Callable[[], object]) -> None:
     """Have a started task make a call the next time that it mounts."""
     _calls_on_mount.setdefault(task, []).append(call)
+
+
+def make_calls_on_mount(task: Task) -> None:
+    for call in _calls_on_mount.pop(task, ()):
+        call_out(call)
 
 
 def use_context(context: Context) -> None:

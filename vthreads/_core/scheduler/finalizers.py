@@ -13,8 +13,6 @@ from vthreads._cpython import merge_queues
 from vthreads._cpython.sections import atomic_step
 from vthreads._os import unpatched
 
-_LONGEST_EXIT_MILLISECONDS = 1000
-
 registry: dict[int, Task] = {}  # This lists the finalizing threads of all carriers.
 _idents = Idents(registry.copy, bits=10)
 
@@ -41,10 +39,7 @@ def new_task() -> Task:
 def _let_finish() -> None:
     """Carriers are about to halt, which would cut a finalizer short."""
     running = list(registry.values())
-    for _ in range(_LONGEST_EXIT_MILLISECONDS):
-        if all(task.done for task in running):
-            return
-        unpatched.sleep(0.001)
+    unpatched.sleep_until(lambda: all(task.done for task in running))
 
 
 def _after_fork() -> None:

@@ -123,7 +123,7 @@ class Pool:
         if not self.binds_tasks:
             return self._hand(task, carrier)
         try:
-            bound_carrier.start(task, self, preemption.on_request_when_bound)
+            bound_carrier.start(task, self, preemption.on_request)
         except BaseException:
             del registry[task.ident]
             task.state = NEW
@@ -138,7 +138,7 @@ class Pool:
             for carrier in self.carriers:
                 for task in _drain(carrier):
                     try:
-                        bound_carrier.start(task, self, preemption.on_request_when_bound)
+                        bound_carrier.start(task, self, preemption.on_request)
                     except RuntimeError:  # It is too late to refuse it.
                         self._hand(task, carrier)
 
@@ -210,9 +210,7 @@ class Pool:
 
     def on_start(self, carrier: Carrier) -> None:
         on_request = partial(preemption.on_request, carrier)
-        carrier.preemption_request = PreemptionRequest(
-            carrier.thread_state, on_request, unpatched.Mutex()
-        )
+        carrier.preemption_request = PreemptionRequest(carrier.thread_state, on_request)
         with self.mutex:  # By now `carriers` lists it, so the monitor stays awake for it.
             standby.wake()
 

@@ -8,7 +8,7 @@
 
 #include <sys/prctl.h>
 
-enum { MOST_SPARES = 32, MOST_STARTED_AHEAD = 16 };
+enum { MOST_SPARES = 32 };
 
 THREAD_LOCAL Shadow *this_shadow;
 Shadow *shadows;
@@ -142,23 +142,13 @@ static void add_spare(Shadow *shadow) {
     spare_count++;
 }
 
-/* Return a busy shadow, or set `errno`. While other calls keep the cores busy, a new thread may
-   wait long for its first turn. So spares are then started with it, and all are awaited at once. */
+/* Return a busy shadow, or set `errno`. */
 Shadow *shadow_new(void) {
     go_home(); /* a new thread inherits the settings of the kernel thread that starts it */
-    Shadow *first = start_thread(), *others = NULL, *other;
-    if (!first)
-        return NULL;
-    for (int count = Py_MIN(4 * calls_away, MOST_STARTED_AHEAD); count; count--) {
-        if ((other = start_thread()))
-            push(&others, other);
-    }
-    while ((other = pop(&others))) {
-        if (await_start(other))
-            add_spare(other);
-    }
-    grow_futex_table();
-    return await_start(first) ? first : NULL;
+    Shadow *shadow = start_thread();
+    if (shadow)
+        grow_futex_table();
+    return shadow && await_start(shadow) ? shadow : NULL;
 }
 
 static Shadow *take_spare(void) {

@@ -26,11 +26,6 @@ static int opened_count;
 static _Atomic bool is_open; /* It is read without the GIL by threads that signal a condition. */
 static _PyFrameEvalFunction displaced_evaluator; /* NULL stands for CPython's own. */
 
-/* An operator often just calls an object of its own library, as NumPy's call its ufuncs. The class
-   last seen in that role has its vectorcall flag back for the same moment, which saves a tuple. */
-static PyTypeObject *delegate;
-static Loan delegates_loan;
-
 static PyObject *close_and_evaluate(PyThreadState *state, _PyInterpreterFrame *frame, int throwing);
 
 /* This needs no thread state, and so leaves the references to the types to `close_gates`. */
@@ -40,8 +35,6 @@ static void close_slots(void) {
     atomic_store_explicit(&is_open, false, memory_order_relaxed);
     if (*frame_evaluator == close_and_evaluate)
         *frame_evaluator = displaced_evaluator;
-    if (delegate)
-        delegate->tp_flags &= ~Py_TPFLAGS_HAVE_VECTORCALL;
     for (int index = 0; index < opened_count; index++) {
         if (*opened[index].slot == behind_gate(opened[index].gate))
             *opened[index].slot = opened[index].gate;
@@ -86,8 +79,6 @@ static void open_slots(const Site *site, void **arguments) {
     if (!opened_count)
         return;
     atomic_store_explicit(&is_open, true, memory_order_relaxed);
-    if (site->signature == OPERATOR && delegate && site->loan == delegates_loan)
-        delegate->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
     /* CPython's own setter would discard compiled code, and no Python code runs under this one. */
     if (*frame_evaluator != close_and_evaluate) {
         displaced_evaluator = *frame_evaluator;
@@ -95,20 +86,9 @@ static void open_slots(const Site *site, void **arguments) {
     }
 }
 
-static void note_delegate(PyTypeObject *type, Loan loan) {
-    if (type->tp_vectorcall_offset &&
-        !(type->tp_flags & (Py_TPFLAGS_HEAPTYPE | Py_TPFLAGS_BASETYPE))) {
-        delegate = type;
-        delegates_loan = loan;
-    }
-}
-
 void *invoke(const Site *site, void **arguments) {
-    if (opened_count) {
+    if (opened_count)
         close_gates();
-        if ((void *)site->entry == (void *)PyVectorcall_Call)
-            note_delegate(Py_TYPE(arguments[0]), site->loan);
-    }
     if (site->slot)
         open_slots(site, arguments);
     void *result =

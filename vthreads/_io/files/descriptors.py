@@ -14,7 +14,6 @@ import errno
 import select
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from io import BytesIO
 from stat import S_ISBLK, S_ISCHR, S_ISFIFO, S_ISREG, S_ISSOCK
 from typing import TYPE_CHECKING, TypeVar, cast
 
@@ -26,7 +25,7 @@ from vthreads._core import (
     current_host,
     lifecycle,
 )
-from vthreads._cpython.buffers import blank_bytes, view_of
+from vthreads._cpython.buffers import filled, view_of
 from vthreads._io.files import streams
 from vthreads._io.files.pace import transfers
 from vthreads._io.readiness import is_ready, is_shut_down
@@ -199,15 +198,7 @@ def _read_rest(fd: int, buffers: Sequence[ReadableBuffer], count: int, offset: i
 
 
 def read(fd: int, size: int, offset: int = -1) -> bytes:
-    if size <= nowait.COPIED:
-        buffer = bytearray(size)
-        count = read_into(fd, (buffer,), size, offset)
-        return bytes(buffer if count == size else buffer[:count])
-    store = BytesIO(blank_bytes(size))  # It lends and returns its bytes without a copy.
-    with store.getbuffer() as view:
-        count = read_into(fd, (view,), size, offset)
-    store.truncate(count)
-    return store.getvalue()
+    return filled(size, read_into, fd, size, offset)
 
 
 def is_storage(fd: int) -> bool:

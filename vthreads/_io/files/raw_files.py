@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable
 from io import BufferedRandom, BufferedReader, BufferedWriter, FileIO
 from stat import S_IFIFO, S_IFREG, S_ISREG
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING
 
 from vthreads._core import (
     Shield,
@@ -26,7 +26,7 @@ from vthreads._core import (
     postpone,
     raise_later,
 )
-from vthreads._cpython.fast_wrappers import direct_call
+from vthreads._cpython.buffers import filled
 from vthreads._errors import Interrupted
 from vthreads._io.files import buffered, descriptors
 from vthreads._io.files.descriptors import HUGE, read_into
@@ -51,10 +51,7 @@ SIZE = "_vthreads_size"  # This attribute has a regular file's size when a virtu
 _init, _close, _fileno = FileIO.__init__, FileIO.close, FileIO.fileno
 _readable, _writable = FileIO.readable, FileIO.writable
 _read, _readall, _readinto, _write = FileIO.read, FileIO.readall, FileIO.readinto, FileIO.write
-_read_reader, _close_reader = BufferedReader.read, BufferedReader.close
 _is_closed, _closes_fd = (vars(FileIO)[name].__get__ for name in ("closed", "closefd"))
-# A subclass may override the methods that the short paths skip.
-_PLAIN = cast("type[_File]", FileIO)
 _KIND = 0o170000  # These bits of a mode give the kind of file.
 _STREAM_CHUNK = 1 << 16
 _PAGE = 4096  # Every real page size is a multiple of this.
@@ -179,7 +176,7 @@ def readall(self: _File, /) -> bytes | None:
     # Cached data stops short only at the end of a page, so any other short read ends the file.
     if 0 < size < HUGE and size % _PAGE:
         try:  # noqa: SIM105 (`suppress` would add a tenth to a small file's time)
-            start = nowait.read(_fileno(self), size + 1)
+            start = filled(size + 1, nowait.preadv, _fileno(self), -1, NOWAIT)
         except OSError:
             pass
         if len(start) == size:
@@ -265,32 +262,3 @@ def _empties_buffer(self: _File, data: ReadableBuffer, size: int) -> bool:
             raise
         postpone(interrupt)
     return True
-
-
-# A small cached file that is opened, read whole and closed never waits, so its reader needs no
-# guard. Until it has one, no call has been made on it, and its buffer is empty.
-
-
-def read_small_file(guarded: Callable[..., object]) -> Callable[..., object]:
-    def read(stream: Any, /, *args: object) -> object:
-        raw: Any = None if args or stream._vthreads_guard is not None else stream.raw
-        size = raw._vthreads_size if type(raw) is _PLAIN else 0
-        if 0 < size < nowait.COPIED and size % _PAGE and "readall" not in raw.__dict__:
-            data = b"" if _is_closed(raw) else nowait.read_small(_fileno(raw))
-            if len(data) == size:
-                return data
-            if data:
-                raw.seek(-len(data), os.SEEK_CUR)
-        return guarded(stream, *args)
-
-    return direct_call("guarded", _read_reader, read, False)
-
-
-def close_small_file(guarded: Callable[..., object]) -> Callable[..., object]:
-    def close(stream: Any, /) -> object:
-        raw: Any = stream.raw if stream._vthreads_guard is None else None
-        if type(raw) is _PLAIN and raw._vthreads_size >= 0 and not descriptors.compensated:
-            return _close_reader(stream)
-        return guarded(stream)
-
-    return direct_call("guarded", _close_reader, close, False)

@@ -62,12 +62,7 @@ def wait(original: Callable[..., Status]) -> Callable[..., object]:
 
 
 def wait3(original: Callable[..., Status]) -> Callable[..., object]:
-    def call(options: int) -> object:
-        if not _parks(options):
-            return original(options)
-        return _await(lambda: _reported(original(options | os.WNOHANG)), 0)
-
-    return call
+    return lambda options: wait4(os.wait4)(-1, options)
 
 
 def wait4(original: Callable[..., Status]) -> Callable[..., object]:

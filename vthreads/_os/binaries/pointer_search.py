@@ -17,9 +17,6 @@ _wmemchr = ctypes.PyDLL(None).wmemchr
 _wmemchr.restype = ctypes.c_size_t
 _wmemchr.argtypes = (ctypes.c_size_t, ctypes.c_uint32, ctypes.c_size_t)
 
-# All who import one capsule hold the same pointer, so the last that was found is tried first.
-_last_entry_point: dict[Library, int] = {}
-
 
 def places_of(pointer: int, span: range) -> list[int]:
     """The addresses of the words in `span` that hold `pointer`. libc finds its lower half."""
@@ -45,13 +42,8 @@ def pointed_into(library: Library, extensions: Iterable[Library]) -> Iterator[Li
     for other in extensions:
         if other is library or not other.code:
             continue
-        likely = _last_entry_point.get(other)
-        if likely and any(places_of(likely, span) for span in spans):
-            yield other
-            continue
         words = words or sorted({*itertools.chain.from_iterable(map(_words_in, spans))})
-        if found := _find_entry_point(other, words):
-            _last_entry_point[other] = found
+        if _has_entry_point(other, words):
             yield other
 
 
@@ -59,17 +51,17 @@ def _words_in(span: range) -> memoryview:
     return memoryview(ctypes.string_at(span.start, len(span) - len(span) % _WORD)).cast("P")
 
 
-def _find_entry_point(library: Library, words: list[int]) -> int | None:
+def _has_entry_point(library: Library, words: list[int]) -> bool:
     """`words` are in order."""
     data = library.data()
     start, stop = library.code[0].start, max(span.stop for span in library.code + data)
     for address in words[bisect.bisect_left(words, start) : bisect.bisect_left(words, stop)]:
         if address in library:
-            return address
+            return True
         field = address + _TYPE_FIELD
         if any(address in span for span in data) and not (
             any(field in span and field + _WORD <= span.stop for span in data)
             and ctypes.c_size_t.from_address(field).value == id(type)
         ):
-            return address
-    return None
+            return True
+    return False

@@ -37,7 +37,7 @@ PyObject *direct_guarded(const Call *call) {
         return DECLINED;
     bool counts_lines = PyTuple_GET_ITEM(call->settings, 0) == Py_True;
     Owned guard = PyObject_GetAttr(call->args[0], name._vthreads_guard);
-    if (guard == Py_None && call->count > 1) /* Reading a small file whole needs no guard. */
+    if (guard == Py_None)
         Py_SETREF(guard, PyObject_CallOneArg(the.new_guard, call->args[0]));
     Caller caller;
     if (!guard)
