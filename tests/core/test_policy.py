@@ -210,7 +210,7 @@ def test_nothing_is_kept_of_threads_that_have_finished(carrier):
     for task in crowd:
         carrier.queues.preempted.boost(task)
     carrier.advance()
-    assert not carrier.queues.preempted._by_age and not carrier.queues.preempted._awaited
+    assert not carrier.queues.preempted._by_age and not carrier.queues.preempted.awaited
 
 
 @pytest.mark.parametrize("queue", ["ready", "unstarted", "preempted"])

@@ -4,6 +4,7 @@ import ctypes
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -92,6 +93,32 @@ def test_no_preemption_keeps_the_carrier(hasty):
         return during
 
     assert start(hold).result(PATIENCE) == []
+
+
+@pytest.mark.skipif("t" not in sys.abiflags, reason="with the GIL a preemption is cheap")
+@pytest.mark.parametrize(("time_slice", "order"), [(60, ["woken", "job"]), (0, ["job", "woken"])])
+def test_an_executors_worker_gives_way_between_jobs_to_a_thread_that_it_woke(time_slice, order):
+    queued, computed, seen = threading.Event(), threading.Event(), []
+
+    def compute():
+        queued.wait()
+        end = time.monotonic() + 0.002
+        while time.monotonic() < end:
+            pass
+        computed.set()
+
+    def share_out():
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(compute)
+            pool.submit(seen.append, "job")
+            queued.set()
+            computed.wait()
+            seen.append("woken")
+
+    with vthreads.Scheduler(1, time_slice=time_slice) as scheduler:
+        scheduler._pool._add_spare = lambda: None
+        quiet().scheduler(scheduler).start(share_out).result(PATIENCE)
+    assert seen == order
 
 
 def test_a_slice_of_zero_turns_preemption_off():

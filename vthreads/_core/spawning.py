@@ -53,10 +53,11 @@ def bind_new_threads(library: str) -> int:
 
 
 @atomic
-def yield_if_overrun() -> None:
-    """A point in C code at which the thread lets others run, if its slice is over."""
+def yield_if_overrun(is_between_jobs: bool = False) -> None:
+    """Let others run if the slice is over. Between two jobs a woken task need not wait so long."""
     host = current_host()
     if isinstance(host, Carrier) and not host.task.no_preemption:
         time_slice = host.pool.settings.time_slice
-        if 0 < time_slice < monotonic() - host.mounted_at:
+        longest = host.queues.round if is_between_jobs and host.ready else time_slice
+        if time_slice and monotonic() - host.mounted_at > longest:
             host.yield_now()

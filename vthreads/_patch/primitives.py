@@ -10,10 +10,12 @@ The algorithms stay the stdlib's. The C fast paths do the common case of queues 
 import concurrent.futures._base as futures
 import queue
 import threading
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
-from vthreads._core import atomic, atomic_step
+from vthreads._adapters.late_imports import when_imported
+from vthreads._config import FREE_THREADED
+from vthreads._core import atomic, atomic_step, yield_if_overrun
 from vthreads._cpython.patching import replace, wrap
 from vthreads._speedups import fast_paths
 
@@ -50,7 +52,20 @@ def get(self: Any, block: bool = True, timeout: float | None = None) -> object:
     return (_get_atomically if type(self) in _STANDARD_QUEUES else _get)(self, block, timeout)
 
 
+def _patch_executor(module: ModuleType) -> None:
+    """Without the GIL a preemption stops every core, so an executor's worker gives way unasked."""
+    run = module._WorkItem.run
+
+    def run_job(*args: object) -> None:
+        yield_if_overrun(is_between_jobs=True)
+        run(*args)
+
+    replace(module._WorkItem, "run", run_job)
+
+
 def install() -> None:
+    if FREE_THREADED:
+        when_imported("concurrent.futures.thread", _patch_executor)
     for kind in _STEPS:
         for method in vars(kind).values():
             if isinstance(method, FunctionType):

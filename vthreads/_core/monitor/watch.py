@@ -21,6 +21,9 @@ from vthreads._cpython.preemption_requests import WHOLE_STACK, PreemptionRequest
 from vthreads._os.thread_usage import Usage
 
 TICK = 0.01  # The monitor looks at least this often while any carrier is awake.
+# Without the GIL each request stops every core, which costs a pool that computes a fifth of its
+# speed. So a turn there lasts this many slices, if only other computations wait for it.
+_LONG_TURN = 10
 
 
 class Watch:
@@ -61,7 +64,7 @@ class Watch:
         forced_at = forcing.due_at(carrier.task)
         due = min(progress + self._longest_silence(interval, usage), forced_at)
         if now < due and not self.tries:
-            return min(min(progress + time_slice, forced_at) - now, time_slice)
+            return min(min(max(due, progress + time_slice), forced_at) - now, time_slice)
         self.tries += 1
         self._instruction = instruction or self._request.call_in_progress()
         self._request.arm(WHOLE_STACK if forced_at <= now else self.tries)
@@ -72,7 +75,10 @@ class Watch:
         if self._pool.state is PoolState.EXITING or pacing.requests:
             return 0.0
         is_computing = interval.contended if gil_enabled() else usage is not None and usage.runnable
-        return min(self._pool.settings.time_slice or TICK, TICK if is_computing else SHORTEST_STALL)
+        time_slice = self._pool.settings.time_slice or TICK
+        if is_computing and not gil_enabled() and not self._carrier.has_urgent_work(interval.now):
+            return _LONG_TURN * min(time_slice, TICK)
+        return min(time_slice, TICK if is_computing else SHORTEST_STALL)
 
     def _follow_call(self, interval: Interval, usage: Usage | None) -> None:
         self._sightings += 1

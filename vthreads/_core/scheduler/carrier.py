@@ -157,6 +157,12 @@ class Carrier(Host):
         """Whether more than one task has started here and not ended."""
         return self.started > 1
 
+    def has_urgent_work(self, now: float) -> bool:
+        """From any thread: whether a task may want a turn, other than to go on computing."""
+        queues, is_due = self.queues, any(due <= now for due, _ in self.timers.heap[:1])
+        has_tasks = queues.ready or queues.unstarted or queues.yielded or queues.preempted.awaited
+        return bool(has_tasks or is_due or self.timers.passing or self.reactor.table)
+
     def wake(self) -> bool:
         if self.state is GONE:
             return False

@@ -46,7 +46,7 @@ class Preempted(OrderedDict[Task, None]):
     def __init__(self) -> None:
         super().__init__()
         self._by_age: OrderedDict[Task, int] = OrderedDict()  # With the slices had as the oldest.
-        self._awaited: set[Task] = set()  # Every thread may add to this.
+        self.awaited: set[Task] = set()  # Every thread may add to this.
         self._slices = 0
 
     def append(self, task: Task) -> None:
@@ -56,7 +56,7 @@ class Preempted(OrderedDict[Task, None]):
     def boost(self, task: Task) -> None:
         """From any thread: give `task` the next slice, as another thread awaits what it holds."""
         if task in self:
-            self._awaited.add(task)
+            self.awaited.add(task)
 
     def take(self) -> Task:
         """Remove the task that gets the next slice. Call `after_slice` once it has had it."""
@@ -64,14 +64,14 @@ class Preempted(OrderedDict[Task, None]):
         task = self._first_of_crowd() if self._slices % ROTATION else None
         task = task or next(iter(self))
         del self[task]
-        self._awaited.discard(task)
+        self.awaited.discard(task)
         return task
 
     def _first_of_crowd(self) -> Task | None:
         if len(self) <= FEW:
             return None
-        while self._awaited:
-            task = self._awaited.pop()
+        while self.awaited:
+            task = self.awaited.pop()
             if task in self:
                 return task
         task, slices = next(iter(self._by_age.items()))
