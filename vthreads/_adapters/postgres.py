@@ -36,6 +36,7 @@ from vthreads._core import (
     postpone,
     wait_fd,
 )
+from vthreads._cpython.objects import id_of
 from vthreads._cpython.patching import original
 from vthreads._errors import Interrupted
 from vthreads._io.calls import Call
@@ -68,7 +69,7 @@ _in_block: set[int] = set()  # `with connection` begins a transaction even under
 
 def wait(connection: _Connection) -> None:
     """The wait callback."""
-    key = id(connection)
+    key = id_of(connection)
     if connection.status != _NO_TRANSACTION or (connection.autocommit and key not in _in_block):
         _unsettled.discard(key)
     try:
@@ -117,7 +118,7 @@ def _connection_of(owner: object) -> _Connection | None:
 @contextlib.contextmanager
 def _turn_at(connection: _Connection) -> Iterator[None]:
     """Threads that share a connection take turns, so that none cancels another's statement."""
-    key, me = id(connection), current_task().ident
+    key, me = id_of(connection), current_task().ident
     is_nested = _users.get(key) == me
     try:
         poll_until(lambda: _users.setdefault(key, me) == me, "a PostgreSQL connection in use")
@@ -225,7 +226,7 @@ def parks(original: Call) -> Call:
             return original(owner, *args, **kwargs)
         if is_statement:  # It might be done before it could be cancelled.
             raise_if_interrupted()
-        key, me = id(connection), current_task().ident
+        key, me = id_of(connection), current_task().ident
         if key not in _users and _users.setdefault(key, me) == me:
             try:
                 _interrupts[key] = None
@@ -249,7 +250,7 @@ def parks(original: Call) -> Call:
 def enters(original: Call) -> Call:
     def call(connection: object, /) -> object:
         result = original(connection)
-        _in_block.add(id(connection))
+        _in_block.add(id_of(connection))
         return result
 
     return call
@@ -257,7 +258,7 @@ def enters(original: Call) -> Call:
 
 def exits(original: Call) -> Call:
     def call(connection: object, /, *exc_info: object) -> object:
-        _in_block.discard(id(connection))
+        _in_block.discard(id_of(connection))
         return original(connection, *exc_info)
 
     return call

@@ -7,6 +7,7 @@ from types import FrameType
 from vthreads._core import Shield, blocking, blocking_unbounded, current_host
 from vthreads._cpython.buffers import view_of
 from vthreads._cpython.fast_wrappers import direct_call
+from vthreads._cpython.objects import id_of
 from vthreads._io.calls import Call, Policy
 
 _BEYOND_BUFFERS = 1 << 20  # No compressed file of the stdlib buffers this many bytes.
@@ -74,16 +75,16 @@ def method_works_from(least: int) -> Policy:
     def policy(original: Call) -> Call:
         def call(self: object, /, *args: object, **kwargs: object) -> object:
             size = _size(args[0] if args else kwargs.get("data"))
-            if size < least and id(self) not in _compensated:
+            if size < least and id_of(self) not in _compensated:
                 return original(self, *args, **kwargs)
-            _compensated.append(id(self))
+            _compensated.append(id_of(self))
             try:
                 if _may_hold_accepted_data(original, size, sys._getframe().f_back):
                     with Shield():
                         return blocking(original, self, *args, **kwargs)
                 return blocking(original, self, *args, **kwargs)
             finally:
-                _compensated.remove(id(self))
+                _compensated.remove(id_of(self))
 
         return direct_call("if_small", original, call, 1, least, _compensated)
 

@@ -20,6 +20,7 @@ from vthreads._adapters.sqlite_state import (
 )
 from vthreads._config import FREE_THREADED
 from vthreads._core import Shield, current_task
+from vthreads._cpython.objects import id_of
 from vthreads._io.calls import Call
 from vthreads._io.files.pace import Pace
 
@@ -54,7 +55,7 @@ def opens(original: Call) -> Call:
                 args = (*args[:4], False, *args[5:])
             else:
                 kwargs["check_same_thread"] = False
-        states.pop(id(connection), None)
+        states.pop(id_of(connection), None)
         original(connection, *args, **kwargs)
         # Connections that share a cache share its mutexes too.
         shared = "cache=shared" in str(args[0] if args else kwargs["database"])
@@ -66,7 +67,7 @@ def opens(original: Call) -> Call:
 def executes(original: Call) -> Call:
     def execute(cursor: object, /, *args: object) -> object:
         connection = in_c.connection_of(cursor)
-        state = states.get(id(connection)) or state_of(connection)
+        state = states.get(id_of(connection)) or state_of(connection)
         statement = UNKNOWN
         if args and type(sql := args[0]) is str:
             statement = statements.get(sql) or learn(sql)
@@ -75,7 +76,7 @@ def executes(original: Call) -> Call:
         cursors = state.cursors
         if len(cursors) >= MOST_REMEMBERED:
             cursors.clear()
-        cursors[id(cursor)] = statement
+        cursors[id_of(cursor)] = statement
         try:
             if statement.is_clean_up:
                 with Shield():
@@ -100,8 +101,8 @@ def on_new_cursor(original: Call) -> Call:
 def fetches_one(original: Call) -> Call:
     def fetch(cursor: object, /) -> object:
         connection = in_c.connection_of(cursor)
-        state = states.get(id(connection)) or state_of(connection)
-        pace = state.cursors.get(id(cursor), UNKNOWN).one_row
+        state = states.get(id_of(connection)) or state_of(connection)
+        pace = state.cursors.get(id_of(cursor), UNKNOWN).one_row
         return state.call(connection, pace, original, (cursor,))
 
     return fetch
@@ -110,8 +111,8 @@ def fetches_one(original: Call) -> Call:
 def fetches_many(original: Call) -> Call:
     def fetch(cursor: object, /, *args: object, **kwargs: object) -> object:
         connection = in_c.connection_of(cursor)
-        state = states.get(id(connection)) or state_of(connection)
-        pace = state.cursors.get(id(cursor), UNKNOWN).all_rows
+        state = states.get(id_of(connection)) or state_of(connection)
+        pace = state.cursors.get(id_of(cursor), UNKNOWN).all_rows
         fn = _with_keywords(original, kwargs)
         return state.call(connection, pace, fn, (cursor, *args))
 
@@ -196,7 +197,7 @@ def executes_many(original: Call) -> Call:
     def call(cursor: object, /, *args: object) -> object:
         connection = in_c.connection_of(cursor)
         state = state_of(connection)
-        state.cursors.pop(id(cursor), None)
+        state.cursors.pop(id_of(cursor), None)
         rows = args[1] if len(args) == 2 else None
         if isinstance(rows, Iterable) and type(rows) is not list and state.owner is None:
             args = args[0], between_turns(connection, state, iter(rows))

@@ -25,6 +25,7 @@ from vthreads._core import (
     current_task,
     yield_if_overrun,
 )
+from vthreads._cpython.objects import id_of
 from vthreads._gates import gating
 from vthreads._io.calls import Call
 from vthreads._io.files.pace import SLOW, Pace
@@ -207,7 +208,7 @@ states: dict[int, ConnectionState] = {}  # The key is the connection's id.
 
 def register(connection: object, state: ConnectionState) -> ConnectionState:
     # A connection takes no weak reference, but its cache of statements does, and dies with it.
-    key = id(connection)
+    key = id_of(connection)
 
     @atomic
     def forget(anchor: object) -> None:
@@ -223,4 +224,4 @@ def register(connection: object, state: ConnectionState) -> ConnectionState:
 
 def state_of(connection: object) -> ConnectionState:
     """A connection from before patching may have unknown callbacks, so it always compensates."""
-    return states.get(id(connection)) or register(connection, ConnectionState(None, True))
+    return states.get(id_of(connection)) or register(connection, ConnectionState(None, True))

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from vthreads._config import FREE_THREADED
 from vthreads._cpython import capi
+from vthreads._cpython.objects import id_of
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
@@ -58,7 +59,7 @@ if FREE_THREADED:
 
 def is_exported_in_c(value: object) -> bool:
     """Whether `value` is a buffer that can be asked for its memory without running Python code."""
-    if not _has_buffer(id(value)):
+    if not _has_buffer(id_of(value)):
         return False
     return type(getattr(type(value), "__buffer__", None)) is not FunctionType
 

@@ -41,13 +41,17 @@ leave_tracing = function("PyThreadState_LeaveTracing", None, _POINTER)
 current_thread_state: Callable[[], int] = function("PyThreadState_Get", _POINTER)
 
 
-def as_built_in(name: str, flags: int, first_argument: object) -> Callable[..., Any]:
-    """A function of the C API, called as a built-in with these `METH_` flags would be."""
+def method_definition(name: str, flags: int) -> object:
+    """A `PyMethodDef` for a function of the C API, with these `METH_` flags. It is never freed."""
     text = ctypes.create_string_buffer(name.encode())
     definition = (_POINTER * 4)(ctypes.addressof(text), address_of(ctypes.pythonapi[name]), flags)
     incref((text, definition))
+    return definition
+
+
+def as_built_in(name: str, flags: int, first_argument: object) -> Callable[..., Any]:
     make = function("PyCMethod_New", _OBJECT, _POINTER, _OBJECT, _POINTER, _POINTER)
-    made: Callable[..., Any] = make(definition, first_argument, None, None)
+    made: Callable[..., Any] = make(method_definition(name, flags), first_argument, None, None)
     return made
 
 

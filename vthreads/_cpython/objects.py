@@ -1,20 +1,29 @@
 """Private fields and arguments of the stdlib's C objects."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from vthreads._cpython import capi
 
+_NO_ARGUMENTS = 4
+_new_method = capi.function(
+    "PyDescr_NewMethod", ctypes.py_object, ctypes.py_object, ctypes.c_void_p
+)
+# This is `id` without its audit event, on which a hook that makes a patched call would recurse.
+id_of: Callable[[object], int] = _new_method(
+    object, capi.method_definition("PyLong_FromVoidPtr", _NO_ARGUMENTS)
+)
+
 
 def set_owner(rlock: object, ident: int) -> None:
     """Give a C `RLock` to another OS thread, since only its owner may release it."""
-    capi.words(id(rlock) + capi.HEADER, 2)[1] = ident
+    capi.words(id_of(rlock) + capi.HEADER, 2)[1] = ident
 
 
 def registered_in(poller: object) -> dict[int, int]:
     """A copy of a `select.poll` object's events by descriptor, which are its first field."""
-    return dict(capi.object_at(capi.words(id(poller) + capi.HEADER, 1)[0]))
+    return dict(capi.object_at(capi.words(id_of(poller) + capi.HEADER, 1)[0]))
 
 
 class SemaphoreFields(ctypes.Structure):
@@ -30,7 +39,7 @@ class SemaphoreFields(ctypes.Structure):
 
 
 def fields_of(semaphore: Any) -> SemaphoreFields:
-    fields = SemaphoreFields.from_address(id(semaphore) + capi.HEADER)
+    fields = SemaphoreFields.from_address(id_of(semaphore) + capi.HEADER)
     if (fields.maxvalue, fields.kind) != (semaphore.maxvalue, semaphore.kind):
         raise RuntimeError("vthreads does not know this Python's SemLock layout")
     return fields

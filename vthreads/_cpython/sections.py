@@ -168,6 +168,11 @@ _GLOBALS = {
 }
 
 
+def find_thread_state_with(function: Callable[[], int]) -> None:
+    """The compiled part has a quicker way than ctypes, and one that runs no audit hook."""
+    _GLOBALS["_current_thread_state"] = capi.current_thread_state = function
+
+
 @functools.cache
 def _wrapper_for(count: int) -> Callable[[object], FunctionType]:
     names = ", ".join(f"_{index}" for index in range(count))

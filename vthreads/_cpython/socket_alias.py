@@ -10,6 +10,7 @@ import functools
 import weakref
 
 from vthreads._cpython import capi
+from vthreads._cpython.objects import id_of
 
 _close = _socket.socket.close
 _SIZE = _socket.socket.__basicsize__ - capi.HEADER
@@ -21,7 +22,7 @@ def _blank() -> bytes:
     model = _socket.socket(_socket.AF_UNIX)
     model.setblocking(False)
     _close(model)
-    return bytes(capi.memory(id(model) + capi.HEADER, _SIZE))
+    return bytes(capi.memory(id_of(model) + capi.HEADER, _SIZE))
 
 
 # `socket.socket` makes an enum of each, and a subclass may use the names for something else.
@@ -36,7 +37,7 @@ class Alias(_socket.socket):
     __slots__ = ("__weakref__", "fields")
 
     def __init__(self) -> None:
-        memory = capi.memory(id(self) + capi.HEADER, _SIZE)
+        memory = capi.memory(id_of(self) + capi.HEADER, _SIZE)
         memory[:] = _blank()
         self.fields = memory.cast("i")
 
@@ -49,10 +50,10 @@ class Alias(_socket.socket):
 
     def replace_in_tls(self, sock: _socket.socket, connection: object) -> None:
         """Make an `_ssl._SSLSocket` use this alias. Its first field refers weakly to `sock`."""
-        field = capi.words(id(connection) + capi.HEADER, 1)
-        known, new = [id(each) for each in weakref.getweakrefs(sock)], weakref.ref(self)
+        field = capi.words(id_of(connection) + capi.HEADER, 1)
+        known, new = [id_of(each) for each in weakref.getweakrefs(sock)], weakref.ref(self)
         capi.incref(new)
-        unused = id(new)
+        unused = id_of(new)
         if field[0] in known:  # Otherwise another thread's call has already replaced it.
             field[0], unused = unused, field[0]
         capi.decref(unused)

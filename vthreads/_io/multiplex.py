@@ -25,6 +25,7 @@ from vthreads._core import (
     wait_fds,
 )
 from vthreads._cpython import objects
+from vthreads._cpython.objects import id_of
 from vthreads._io.readiness import is_ready
 from vthreads._os import unpatched
 from vthreads._os.poller import READ, URGENT, WRITE
@@ -165,7 +166,7 @@ def select(
 
 
 def poll(poller: "unpatched.select.poll", timeout: float | None = None, /) -> list[tuple[int, int]]:
-    if id(poller) in _polling:
+    if id_of(poller) in _polling:
         raise RuntimeError("concurrent poll() invocation")
     milliseconds = -1 if timeout is None else _number(timeout)
     if not _parks() or not 0 < abs(milliseconds) <= _LONGEST_POLL:
@@ -179,11 +180,11 @@ def poll(poller: "unpatched.select.poll", timeout: float | None = None, /) -> li
     seconds = None if milliseconds < 0 else milliseconds / 1000
     if seconds is not None and not _HAS_PPOLL:
         seconds = _in_whole_milliseconds(seconds)
-    _polling.add(id(poller))
+    _polling.add(id_of(poller))
     try:
         return _repeat(lambda limit: unpatched.poll(snapshot, 1000 * limit), files, seconds, "poll")
     finally:
-        _polling.discard(id(poller))
+        _polling.discard(id_of(poller))
 
 
 def _repeat_on(

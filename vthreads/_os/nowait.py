@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from vthreads._cpython.buffers import BYTES_DATA, held
+from vthreads._cpython.objects import id_of
 from vthreads._os.unpatched import os
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ def _through_libc(name: str, writable: bool) -> _Transfer:
         only = buffers[0] if len(buffers) == 1 else None
         # The usual cases take a third of the time of the general one.
         if type(only) is bytes and not writable:
-            count: int = call(fd, _iovec(id(only) + BYTES_DATA, len(only)), 1, position, flags)
+            count: int = call(fd, _iovec(id_of(only) + BYTES_DATA, len(only)), 1, position, flags)
         elif (type(only) is bytearray and (size := len(only))) or (
             type(only) is memoryview and not only.readonly and (size := only.nbytes)
         ):

@@ -11,6 +11,7 @@ import operator
 from types import FunctionType, NoneType
 
 from vthreads._cpython import buffers
+from vthreads._cpython.objects import id_of
 
 _MOST_VECTORS = 1024  # `readv` and its kin take no more buffers than this.
 _Attributes = ctypes.c_size_t * 16  # This has room for any system's `pthread_attr_t`.
@@ -44,10 +45,10 @@ def _own_stack() -> range:
 
 
 def _is_on_the_stack(value: object) -> bool:
-    if id(type(value)) in _PLAIN or not buffers.is_exported_in_c(value):
+    if id_of(type(value)) in _PLAIN or not buffers.is_exported_in_c(value):
         return False
     try:
-        if type(value) is memoryview and value.obj is not None and id(type(value.obj)) in _PLAIN:
+        if type(value) is memoryview and value.obj is not None and id_of(type(value.obj)) in _PLAIN:
             return False
         with buffers.held(value, writable=False) as (address, _):
             return address in _own_stack()

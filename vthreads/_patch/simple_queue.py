@@ -8,6 +8,7 @@ from vthreads._config import FREE_THREADED
 from vthreads._core import ParkingLot, atomic, atomic_step, current_host
 from vthreads._cpython import signals
 from vthreads._cpython.fast_wrappers import direct_call
+from vthreads._cpython.objects import id_of
 from vthreads._cpython.patching import replace
 from vthreads._sync.lock import deadline_of
 from vthreads._sync.side_table import SideTable
@@ -23,7 +24,7 @@ def _patch(module: ModuleType) -> None:
     @atomic
     def put(self: object, /, item: object, block: bool = True, timeout: object = None) -> None:
         put_in_c(self, item)
-        consumers = _consumers.get(id(self))
+        consumers = _consumers.get(id_of(self))
         if consumers:
             _wake(consumers)
 
@@ -40,7 +41,7 @@ def _patch(module: ModuleType) -> None:
                 except module.Empty:
                     if expired:
                         raise
-            if (consumers := _consumers.get(id(self))) is None:
+            if (consumers := _consumers.get(id_of(self))) is None:
                 consumers = _consumers.ensure(self, ParkingLot)
             expired = not consumers.wait(self, partial(size, self), deadline)
 

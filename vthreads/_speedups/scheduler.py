@@ -20,6 +20,7 @@ from vthreads._cpython import (
     gc_state,
     lazy_imports,
     object_locks,
+    sections,
     thread_state,
 )
 from vthreads._os import floating_point
@@ -67,6 +68,7 @@ def start(compiled: ModuleType, objects: dict[str, object]) -> None:
     fast_wrappers.add_fast_path(join, compiled.path("join"))
     carrier.chain_in_c = compiled.path("chain")
     collector.unseen = lambda callback: [partial(compiled.call_unseen, callback)]
+    sections.find_thread_state_with(compiled.thread_state)
     stacks.hold_parked = compiled.hold_parked
     floating_point.mode = compiled.floating_point_mode
     untracking.untrack = compiled.untrack

@@ -13,6 +13,7 @@ import weakref
 
 from vthreads._core import Task, atomic, atomic_step, current_host, current_task
 from vthreads._cpython import objects
+from vthreads._cpython.objects import id_of
 from vthreads._os import unpatched
 from vthreads._os.unpatched import get_ident, lock_acquire, lock_release
 from vthreads._sync.lock import RECHECK, BaseLock, ReentrantLock, deadline_of
@@ -114,17 +115,17 @@ def _acquire_slowly(lock: _thread.LockType, deadline: float | None) -> bool:
 def release(
     lock: _thread.LockType, kind: object = None, error: object = None, traceback: object = None, /
 ) -> None:
-    adopted = _locks.get(id(lock))
+    adopted = _locks.get(id_of(lock))
     if adopted is not None:
         adopted.forget_holder()
     lock_release(lock)
-    adopted = _locks.get(id(lock))  # A first waiter may have come just now.
+    adopted = _locks.get(id_of(lock))  # A first waiter may have come just now.
     if adopted is not None:
         adopted._wake_next()
 
 
 def _adopt(lock: object) -> _AdoptedRLock:
-    return _rlocks.get(id(lock)) or _rlocks.ensure(lock, lambda: _AdoptedRLock(lock))
+    return _rlocks.get(id_of(lock)) or _rlocks.ensure(lock, lambda: _AdoptedRLock(lock))
 
 
 @atomic
@@ -181,5 +182,5 @@ def acquire_restore(lock: object, saved: tuple[int, int], /) -> None:
 
 
 def reinit_reentrant(lock: object, /) -> None:
-    _rlocks.pop(id(lock), None)
+    _rlocks.pop(id_of(lock), None)
     _reinit_in_c(lock)

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Generic, TypeVar
 
 from vthreads._core import atomic
+from vthreads._cpython.objects import id_of
 
 T = TypeVar("T")
 
@@ -18,7 +19,7 @@ class SideTable(dict[int, T], Generic[T]):
 
     @atomic
     def ensure(self, owner: object, make: Callable[[], T]) -> T:
-        key = id(owner)
+        key = id_of(owner)
         if key not in self:
             self._references[key] = weakref.ref(owner, partial(self._forget, key))
             return self.setdefault(key, make())

@@ -17,6 +17,7 @@ from types import ModuleType
 from typing import Any
 
 from vthreads._core import Host, before_receiving, current_host, note_sending, wait_fd
+from vthreads._cpython.objects import id_of
 from vthreads._cpython.socket_alias import Alias
 from vthreads._io.net.socket_call import error_of
 from vthreads._io.net.socket_lifetime import close_descriptor, take_descriptor
@@ -60,7 +61,7 @@ def _has_ended(sock: _socket.socket) -> bool:
 
 
 def _hold(sock: _socket.socket) -> _Held:
-    _sockets[id(sock)] = sock
+    _sockets[id_of(sock)] = sock
     held: _Held = vars(sock).setdefault(HELD, _Held())
     return held
 

@@ -18,7 +18,7 @@ from vthreads._core import (
     current_task,
     lifecycle,
 )
-from vthreads._cpython.objects import SemaphoreFields, fields_of
+from vthreads._cpython.objects import SemaphoreFields, fields_of, id_of
 from vthreads._io.calls import Call
 from vthreads._os.unpatched import get_ident, monotonic
 from vthreads._sync.lock import Lock
@@ -38,7 +38,7 @@ class _SemLock(Protocol):
 
 @atomic
 def _turn_at(semaphore: object) -> Lock:
-    return _turns.setdefault(id(semaphore), Lock())
+    return _turns.setdefault(id_of(semaphore), Lock())
 
 
 def _left(deadline: float | None) -> float | None:

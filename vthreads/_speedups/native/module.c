@@ -169,6 +169,10 @@ static PyObject *forwarder(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(noth
     return PyLong_FromVoidPtr(forward);
 }
 
+static PyObject *thread_state(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
+    return PyLong_FromVoidPtr(PyThreadState_Get());
+}
+
 PyObject *fast_ident(const Caller *caller, PyObject *const *Py_UNUSED(args)) {
     return GET(caller->task, Task_ident);
 }
@@ -299,6 +303,7 @@ static PyMethodDef functions[] = {
     {"path", path, METH_VARARGS, "path(name, python=None): one fast path, as a callable."},
     {"direct", direct, METH_VARARGS, "direct(kind, original, python, settings): a patched call."},
     {"forwarder", forwarder, METH_NOARGS, "The address of an entry point for patched built-ins."},
+    {"thread_state", thread_state, METH_NOARGS, "The address of the current thread state."},
     {"untrack", untrack, METH_VARARGS, "As in `_cpython/tracking.py`."},
     {"hold_parked", hold_parked, METH_VARARGS, "As in `_core/stacks.py`."},
     {"call_unseen", (PyCFunction)(void *)call_unseen, METH_FASTCALL, "Call with hooks off."},
