@@ -7,8 +7,11 @@ import pytest
 
 import vthreads
 from tests.support import PATIENCE, os_thread, quiet, results, until, until_parked
+from vthreads import _config
 from vthreads._core import ParkingLot, current_host
 from vthreads._core.scheduler import locality, placement
+from vthreads._core.scheduler.carrier import PoolState
+from vthreads._core.scheduler.pool import Pool
 
 
 @pytest.fixture
@@ -108,3 +111,11 @@ def test_a_job_goes_to_an_idle_worker_whose_carrier_is_free():
             stop.append(True)
             idle.wake_all()
         results(workers)
+
+
+def test_an_idle_carrier_of_an_exiting_pool_halts_and_does_not_end():
+    """An OS thread that ends runs finalizers, which the exit may freeze with their locks held."""
+    pool = Pool(None, _config.pool_settings())
+    pool.regular = (carrier := object(),)
+    pool.refuse_tasks(PoolState.EXITING)
+    assert pool.idle_timeout(carrier) is None and pool.idle_timeout(object()) is None

@@ -410,3 +410,27 @@ def test_a_finalizer_that_interrupts_the_start_of_a_section_gets_the_real_thread
         box.put(None)
         dropper.join()
         assert seen and sections._BLANK_STATE not in seen
+
+
+@without_gil
+def test_what_was_dropped_last_is_finalized_before_the_exit_hooks():
+    """A finalizer that the exit cut short would leave its locks held for those that follow."""
+
+    def script():
+        import atexit
+        import time
+
+        import vthreads
+
+        class Job:
+            def __del__(self):
+                time.sleep(0.001)
+                finalized.append(None)
+
+        vthreads.patch_all()
+        finalized, jobs = [], []
+        atexit.register(lambda: print(len(finalized)))
+        vthreads.run(lambda: jobs.extend([Job() for _ in range(20)]))
+        jobs.clear()
+
+    assert program(script).stdout == "20\n"

@@ -13,7 +13,7 @@ from types import FrameType
 from typing import ClassVar
 
 from vthreads._config import PACKAGE
-from vthreads._core import Task, current_task, join, known_hosts, lifecycle, runtime
+from vthreads._core import Task, current_task, finalizers, join, known_hosts, lifecycle, runtime
 from vthreads._cpython import patching, sections, signals, threads
 from vthreads._cpython.threads import stdlib
 from vthreads._os import unpatched
@@ -134,7 +134,7 @@ def _wait_for_threads() -> None:
         tasks = [task for task in runtime.tasks() if not (task.daemon or task is me)]
         platform += _platform_threads_to_await()
         if not tasks and not platform:
-            return
+            return finalizers.let_finish()
         for task in tasks:
             join(task)
         for thread in platform:

@@ -210,8 +210,8 @@ class Compensators:
             del call  # What the call returned is the caller's to free.
             waiter.wake()
             if not inbox:
-                is_open = self._pool.state is PoolState.OPEN
-                sections.wait_idly(signal.wait, self._pool.settings.keep_alive if is_open else 0)
+                is_closed = self._pool.state is PoolState.CLOSED
+                sections.wait_idly(signal.wait, 0 if is_closed else self._pool.settings.keep_alive)
             with self._mutex:
                 if not inbox:
                     del self._idle[signal]

@@ -385,8 +385,8 @@ class Carrier(Host):
             unpatched.sleep(RETRY_PAUSE)  # The new tasks stay queued until memory is back.
 
     def _start_finalizers(self, now: float) -> None:
-        self.finalizers_due, self.hub_due = now + self.queues.round, 0.0
         self.queues.unstarted.appendleft(finalizers.new_task())
+        self.finalizers_due, self.hub_due = now + self.queues.round, 0.0
         locality, self._locality = self._locality, None  # This is no task of the program's.
         try:
             self._start_worker()

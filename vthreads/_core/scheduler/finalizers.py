@@ -5,8 +5,10 @@ virtual thread to free them, so their finalizers can wait as any code does. It i
 own because a borrowed one might hold a lock that they need. No list or count of threads shows it.
 """
 
+from typing import Any
+
 from vthreads._core import lifecycle
-from vthreads._core.current import current_host
+from vthreads._core.current import current_host, known_hosts
 from vthreads._core.idents import Idents
 from vthreads._core.task import QUEUED, Owner, Task
 from vthreads._cpython import merge_queues
@@ -36,8 +38,19 @@ def new_task() -> Task:
     return task
 
 
-def _let_finish() -> None:
-    """Carriers are about to halt, which would cut a finalizer short."""
+def _await_drain(carrier: Any) -> None:
+    due, queue = carrier.finalizers_due, carrier.merge_queue
+    unpatched.sleep_until(lambda: not queue.has_objects() or carrier.finalizers_due != due)
+
+
+def let_finish() -> None:
+    """At exit: wait for the finalizers of what has been dropped so far.
+
+    One that was cut short as its carrier halts would keep its locks from those that run later.
+    """
+    for host in known_hosts().values():
+        if getattr(host, "merge_queue", None) is not None:
+            _await_drain(host)
     running = list(registry.values())
     unpatched.sleep_until(lambda: all(task.done for task in running))
 
@@ -48,5 +61,5 @@ def _after_fork() -> None:
 
 
 lifecycle.reset_in_child.add(lifecycle.Stage.RUNTIME, _after_fork)
-lifecycle.last_step.add(lifecycle.Stage.THREADS, _let_finish)
+lifecycle.last_step.add(lifecycle.Stage.THREADS, let_finish)
 lifecycle.last_step.add(lifecycle.Stage.INTERPRETER, merge_queues.at_exit)

@@ -239,10 +239,10 @@ class Pool:
 
     def idle_timeout(self, carrier: Carrier) -> float | None:
         """How much longer a carrier without tasks should wait for some; None is for ever."""
-        if self.closed:
+        if self.state is PoolState.CLOSED:
             return 0
-        if carrier in self.regular:
-            return None
+        if self.state is PoolState.EXITING or carrier in self.regular:
+            return None  # At exit it must halt, since an ending OS thread runs finalizers.
         with self.mutex:
             idle_since = self._idle_since.setdefault(carrier, monotonic())
             left = idle_since + self.settings.keep_alive - monotonic()
