@@ -51,8 +51,7 @@ def checkpoint(task: Task) -> None:
 
 
 def _is_outside_clean_up(alarm: CancelScope | None) -> bool:
-    block = alarm.place if isinstance(alarm, Alarm) else None
-    return not clean_up.is_under_way(sys._getframe(), block)
+    return not clean_up.is_under_way(sys._getframe(), None if alarm is None else alarm.place)
 
 
 @atomic_step
@@ -78,7 +77,7 @@ class Alarm(CancelScope):
         self.deadline = deadline
         self.force = force
         self.delivered = False
-        self.place: clean_up.Place | None = None  # This is where its `with` statement is.
+        self.place = None
         self._task: Task | None = None
 
     @atomic
@@ -99,7 +98,7 @@ class Alarm(CancelScope):
 
     def cover(self, task: Task) -> None:
         """Apply to a task that has yet to start, for when it is asked whether it can be stopped."""
-        task.scopes = (self,)
+        task.scopes, self.place = (self,), clean_up.WHOLE_THREAD
 
     @atomic
     def trigger(self) -> None:

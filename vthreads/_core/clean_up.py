@@ -4,12 +4,14 @@ The stack is looked at only once an interrupt is due. For a deadline only the pa
 counts, so a clean-up can set a deadline of its own.
 """
 
+import sys
 from inspect import CO_GENERATOR
 from types import FrameType
 
 from vthreads._cpython import finally_blocks
 
 Place = tuple[int, int]  # The id of a frame, and a line in it.
+WHOLE_THREAD: Place = (0, 0)
 
 _METHODS = {"aexit", "cleanup", "close", "del", "exit", "release", "rmtree", "rollback"}
 # An exception in these would lose a report or a finalizer, or leave a module half imported.
@@ -25,6 +27,16 @@ def place_of_block(frame: FrameType) -> Place:
     ):
         frame = caller
     return id(frame), frame.f_lineno
+
+
+def is_in_finalizer(block: Place | None) -> bool:
+    """Whether a `__del__` method would swallow an exception before it reached `block`."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and (block is None or id(frame) != block[0]):
+        if frame.f_code.co_name == "__del__":
+            return True
+        frame = frame.f_back
+    return False
 
 
 def is_under_way(frame: FrameType | None, block: Place | None) -> bool:

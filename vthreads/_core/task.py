@@ -13,6 +13,7 @@ from typing import Protocol, TypeVar
 
 from greenlet import greenlet
 
+from vthreads._core.clean_up import Place
 from vthreads._cpython.async_exceptions import Error
 from vthreads._cpython.sections import atomic, atomic_step
 from vthreads._errors import Interrupted
@@ -111,6 +112,7 @@ class CancelScope:
     __slots__ = ()
 
     shields = False
+    place: Place | None = None  # This is where its `with` statement is, if that is known.
 
     def due_at(self) -> float | None:
         """When it will interrupt a wait, if it ever will."""

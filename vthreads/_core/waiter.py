@@ -11,6 +11,7 @@ that, and every `wake`, must be inside an atomic section.
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from vthreads._core.clean_up import is_in_finalizer
 from vthreads._core.task import GONE, CancelScope, Host, Task
 from vthreads._cpython import signals
 from vthreads._cpython.sections import atomic
@@ -159,20 +160,24 @@ def raise_if_due(
     """Raise the task's interrupt or alarm, if one is due and unshielded, and `claim` agrees.
 
     `claim` is given the alarm, or None for an interrupt. Return when to look again, which is
-    `limit` at the latest. Call it inside an atomic section.
+    `limit` at the latest. Call it inside an atomic section. A `__del__` method counts as a shield.
     """
     shielded, alarms = task.active_scopes()
     error = task.interruption
-    if error is not None and not shielded and claim(None):
+    if error is not None and not shielded and not is_in_finalizer(None) and claim(None):
         task.interruption = None
         raise error
     for alarm in alarms:
         due = alarm.due_at()
-        if due is not None:
-            if due <= monotonic() and claim(alarm):
+        if due is None:
+            continue
+        if due <= monotonic():
+            if alarm.place is not None and is_in_finalizer(alarm.place):
+                continue
+            if claim(alarm):
                 raise alarm.deliver()
-            if limit is None or due < limit:
-                limit = due
+        if limit is None or due < limit:
+            limit = due
     return limit
 
 
