@@ -387,6 +387,50 @@ def test_a_child_begins_though_an_ending_thread_had_the_queue_of_memory_to_be_fr
 
 
 @without_gil
+@pytest.mark.parametrize("table", ["dict", "set"])
+def test_a_child_begins_though_another_thread_had_a_table_of_the_runtimes_local(table):
+    def script():
+        import _thread
+        import gc
+        import os
+        import signal
+        import warnings
+
+        import vthreads
+        from vthreads._core import current
+        from vthreads._cpython import capi, object_locks
+        from vthreads._speedups import fast_paths
+
+        def stay():
+            """The child removes this OS thread's entry from the local."""
+            current.current_host()
+            began.release()
+            never.acquire()
+
+        def set_lock(value):
+            capi.memory(id(table) + object_locks._MUTEX, 1)[0] = value
+
+        warnings.simplefilter("ignore")
+        vthreads.run(int)
+        began, never = _thread.allocate_lock(), _thread.allocate_lock()
+        began.acquire(), never.acquire()
+        _thread.start_new_thread(stay, ())
+        began.acquire()
+        current.current_host()
+        tables = {type(each).__name__: each for each in gc.get_referents(current._storage)}
+        table = tables[os.environ["TABLE"]]
+        if fast_paths.is_on():
+            os.register_at_fork(before=lambda: set_lock(1), after_in_parent=lambda: set_lock(0))
+            if not (child := os.fork()):
+                os._exit(0)
+            signal.signal(signal.SIGALRM, lambda *args: os.kill(child, signal.SIGKILL))
+            signal.alarm(10)
+            assert os.waitpid(child, 0)[1] == 0
+
+    program(script, TABLE=table)
+
+
+@without_gil
 def test_a_finalizer_that_interrupts_the_start_of_a_section_gets_the_real_thread_state():
     @program
     def _():

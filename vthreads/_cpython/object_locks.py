@@ -6,6 +6,7 @@ objects, and all threads contend for the runtime's tables. New threads also lock
 first run, and ending ones the interpreter's queue of memory to be freed, which is not reset either.
 """
 
+import _thread
 import builtins
 import functools
 import gc
@@ -56,6 +57,8 @@ def _walk(with_tables: bool) -> Iterator[object]:
             kind = type(each)
             if kind is FunctionType:
                 yield from _locked_by_running(each)
+            elif kind is _thread._local:  # CPython removes the parent's threads from its tables.
+                yield from (table for table in gc.get_referents(each) if type(table) in _CONTAINERS)
             elif issubclass(kind, type):
                 for member in vars(each).copy().values():
                     yield from _locked_by_running(member)
