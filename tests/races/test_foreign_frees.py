@@ -283,6 +283,59 @@ def test_a_forked_child_can_use_tables_whose_locks_went_to_its_parents_threads()
         assert os.waitpid(child, 0)[1] == 0
 
 
+@without_gil
+def test_a_forked_child_unlocks_the_runtimes_objects_of_every_type():
+    @program
+    def _():
+        import builtins
+        import functools
+        import gc
+        import os
+        import signal
+        import sys
+        import types
+        import warnings
+
+        import vthreads
+        from vthreads._cpython import capi, object_locks
+
+        def runtimes_objects():
+            modules = [each for name, each in sys.modules.items() if name.startswith("vthreads._")]
+            values = [value for module in modules for value in vars(module).values()]
+            values = [each for each in values if each is not vars(builtins)]  # The C unlocks that.
+            caches = [each for each in values if type(each) is type(functools.cache(len))]
+            tables = [each for each in gc.get_referents(*caches) if type(each) is dict]
+            cells = [
+                cell
+                for each in values
+                if type(each) is types.FunctionType and "vthreads" in each.__globals__["__name__"]
+                for cell in each.__closure__ or ()
+            ]
+            assert tables and cells
+            return [*filter(gc.is_tracked, values), *tables, *cells]
+
+        def lock_in_child(unlock=object_locks.unlock_runtimes_tables):
+            signal.alarm(20)
+            mutexes = [
+                (each, capi.memory(id(each) + object_locks._MUTEX, 1))
+                for each in runtimes_objects()
+            ]
+            for _, mutex in mutexes:
+                mutex[0] = 1
+            unlock()
+            left = [type(each).__name__ for each, mutex in mutexes if mutex[0]]
+            os.write(2, f"still locked: {set(left)}\n".encode() if left else b"")
+            os._exit(bool(left))
+
+        warnings.simplefilter("ignore")
+        vthreads.patch_all()
+        vthreads.run(int)
+        object_locks.unlock_runtimes_tables = lock_in_child
+        if not (child := os.fork()):
+            os._exit(2)  # The check did not run to its end.
+        assert os.waitpid(child, 0)[1] == 0
+
+
 @pytest.mark.parametrize("native", ["1", "0"])
 def test_producers_whose_objects_log_as_consumers_drop_them_do_not_hang(native):
     def script():
@@ -325,22 +378,24 @@ def test_producers_whose_objects_log_as_consumers_drop_them_do_not_hang(native):
 
 
 @without_gil
-def test_a_child_has_the_builtins_unlocked_before_any_python_code_runs():
-    @program
-    def _():
+@pytest.mark.parametrize("locked", ["builtins", "cache"])
+def test_a_child_has_what_the_runtimes_code_locks_unlocked_before_any_python_code_runs(locked):
+    def script():
         import builtins
         import ctypes
         import os
 
         import vthreads
+        from vthreads._core import is_clean_up
         from vthreads._cpython import capi, object_locks
         from vthreads._speedups import fast_paths
 
         vthreads.patch_all()
         if fast_paths.is_on():
             object_locks.before_fork()
+            locked = {"builtins": vars(builtins), "cache": is_clean_up}[os.environ["LOCKED"]]
             mutex, fork = (
-                capi.memory(id(vars(builtins)) + 10, 1),
+                capi.memory(id(locked) + 10, 1),
                 capi.function("fork", ctypes.c_int),
             )
             leave, wait = os._exit, os.waitpid
@@ -353,6 +408,8 @@ def test_a_child_has_the_builtins_unlocked_before_any_python_code_runs():
                 return pid
 
             assert wait(fork_while_locked(), 0)[1] == 0
+
+    program(script, LOCKED=locked)
 
 
 @without_gil
