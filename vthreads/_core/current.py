@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import ParamSpec
 
 from vthreads._config import FREE_THREADED
-from vthreads._core import lifecycle
+from vthreads._core import lifecycle, thread_exits
 from vthreads._core.platform_host import PlatformHost
 from vthreads._core.task import Host, Task
 from vthreads._cpython import interpreter, merge_queues, sections, threads
@@ -129,6 +129,7 @@ def whole_life(function: Callable[P, None]) -> Callable[P, None]:
         try:
             sections.stay_inside()
             function(*args, **kwargs)
+            thread_exits.begin()
         finally:
             # The next OS thread may get this ident, and must not find this one's freed state.
             hosts.pop(get_ident(), None)

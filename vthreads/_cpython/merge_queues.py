@@ -199,8 +199,14 @@ by_section: dict[int, MergeQueue] = {}  # Sections divert these. Carriers' queue
 
 
 def is_ending(thread_state: int) -> bool:
-    """Whether CPython has begun to clear this thread state."""
+    """Whether CPython has begun to clear this thread state, or is about to."""
     return bool(capi.words(thread_state, _STATUS + 1)[_STATUS] & _IS_ENDING)
+
+
+def set_ending(ending: bool) -> None:
+    """Mark the calling thread's state, as CPython does when it begins to clear one."""
+    state = capi.words(capi.current_thread_state(), _STATUS + 1)
+    state[_STATUS] = state[_STATUS] & ~_IS_ENDING | (_IS_ENDING if ending else 0)
 
 
 def open_own() -> MergeQueue | None:
