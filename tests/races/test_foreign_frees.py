@@ -378,12 +378,13 @@ def test_producers_whose_objects_log_as_consumers_drop_them_do_not_hang(native):
 
 
 @without_gil
-@pytest.mark.parametrize("locked", ["builtins", "cache"])
+@pytest.mark.parametrize("locked", ["builtins", "cache", "modules", "imported module"])
 def test_a_child_has_what_the_runtimes_code_locks_unlocked_before_any_python_code_runs(locked):
     def script():
         import builtins
         import ctypes
         import os
+        import sys
 
         import vthreads
         from vthreads._core import is_clean_up
@@ -393,7 +394,12 @@ def test_a_child_has_what_the_runtimes_code_locks_unlocked_before_any_python_cod
         vthreads.patch_all()
         if fast_paths.is_on():
             object_locks.before_fork()
-            locked = {"builtins": vars(builtins), "cache": is_clean_up}[os.environ["LOCKED"]]
+            locked = {
+                "builtins": vars(builtins),
+                "cache": is_clean_up,
+                "modules": sys.modules,
+                "imported module": vars(sys),
+            }[os.environ["LOCKED"]]
             mutex, fork = (
                 capi.memory(id(locked) + 10, 1),
                 capi.function("fork", ctypes.c_int),

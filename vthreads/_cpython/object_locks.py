@@ -14,7 +14,7 @@ import gc
 import sys
 from array import array
 from collections.abc import Callable, Iterator
-from types import CellType, CodeType, FunctionType, MethodType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 
 from vthreads._cpython import capi, interpreter
 
@@ -41,6 +41,7 @@ def _walk(with_data: bool) -> Iterator[object]:
     """What running the runtime's code locks, and `with_data`, every object that its modules hold,
     directly or through its own objects. Each is yielded before it is read."""
     yield vars(builtins)
+    yield sys.modules
     names = [name for name in sys.modules.copy() if name.startswith(("vthreads.", "threading"))]
     namespaces = [getattr(sys.modules[name], "__dict__", {}) for name in names]
     yield from namespaces
@@ -64,6 +65,8 @@ def _walk(with_data: bool) -> Iterator[object]:
                 yield from (table for table in gc.get_referents(each) if type(table) in (dict, set))
                 if kind is _Cache:
                     level.append(getattr(each, "__wrapped__", None))
+            elif kind is ModuleType:
+                yield vars(each)
             elif issubclass(kind, type):
                 classes.append(vars(each))
             elif kind in _PARTS_OF_CODE or (with_data and (kind in _HOLDERS or _is_runtimes(each))):
