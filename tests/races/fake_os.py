@@ -185,6 +185,7 @@ def install():
         id(unpatched.poll): poll,
         id(capi.current_thread_state): current_thread_state,
         id(merge_queues.open_own): lambda: None,  # A queue writes far into a real thread state.
+        id(merge_queues.set_ending): bool,  # A blank state is used again in the next run.
         id(preemption_requests.PreemptionRequest): PreemptionRequest,
         id(thread_usage.of): lambda native_id: None,
         id(thread_usage.queued): lambda native_id: 0.0,
