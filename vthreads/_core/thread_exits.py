@@ -18,7 +18,7 @@ _holding_back: set[int] = set()  # These OS threads are forking, or exiting.
 
 def begin() -> None:
     """An OS thread calls this when its work is done."""
-    if FREE_THREADED and not _try_to_begin():
+    if FREE_THREADED:
         unpatched.sleep_until(_try_to_begin)
 
 
