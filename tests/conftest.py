@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import hypothesis
 import pytest
@@ -9,6 +10,8 @@ from tests.extensions import extension, gates, library  # noqa: F401
 from tests.support import quiet
 from vthreads._gates import gating
 
+# A script's background job inherits SIGINT ignored, and would pass that on to the tests of Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 if gating.status().why_off:
     # Some tests load C libraries, after which no thread of the others would share a carrier.
     vthreads.configure(max_shadows=0)
