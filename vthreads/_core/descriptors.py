@@ -145,21 +145,19 @@ def _yield_for_reply(carrier: Carrier) -> None:
 
 
 def note_sending(host: Host, fd: int) -> None:
-    (host.reactor if isinstance(host, Carrier) else host).sent_on = fd  # type: ignore[union-attr]
+    if isinstance(host, Carrier):
+        host.reactor.sent_on = fd
 
 
-def before_receiving(host: Host, fd: int) -> bool:
-    """Return whether to try reading before waiting. Just after a send, a reply is seldom there.
+def before_receiving(host: Host, fd: int) -> None:
+    """Just after a send a reply is seldom there, so a carrier's other threads go first.
 
-    So on a carrier the other threads go first, and a platform thread begins with its wait.
+    Under load that saves a failed read and a park, which are a quarter of an echo's time.
     """
-    if not isinstance(host, Carrier):
-        just_sent, host.sent_on = host.sent_on == fd, -1  # type: ignore[attr-defined]
-        return not just_sent
-    just_sent, host.reactor.sent_on = host.reactor.sent_on == fd, -1
-    if just_sent and (host.ready or host.queues.yielded):
-        _yield_for_reply(host)
-    return True
+    if isinstance(host, Carrier):
+        just_sent, host.reactor.sent_on = host.reactor.sent_on == fd, -1
+        if just_sent and (host.ready or host.queues.yielded):
+            _yield_for_reply(host)
 
 
 def _waiting_for(fd: int) -> list[FileWaiter]:

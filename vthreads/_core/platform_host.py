@@ -51,12 +51,11 @@ def _wait(bare_wait: Callable[[float], T], unit: float, deadline: float | None) 
 
 
 class PlatformHost(Host):
-    __slots__ = ("_bell", "_signal", "bell_group", "native_id", "sent_on")
+    __slots__ = ("_bell", "_signal", "bell_group", "native_id")
 
     def __init__(self, task: Task) -> None:
         super().__init__(task, _DISCARD, False)
         self.native_id = unpatched.get_native_id()
-        self.sent_on = -1  # The thread has just written to this socket.
         self._signal = unpatched.Signal()
         self.bell_group: shared_bells.Group | None = None
         self._bell: Bell | None = None  # It is there while the thread waits for descriptors.

@@ -5,8 +5,7 @@ A socket with no timeout promises more than one attempt gives: a send sends ever
 `MSG_WAITALL` fills the buffer.
 
 `recv`, `recv_into`, `send` and `sendall` carry nearly all traffic, so their common case has a short
-path. A reply is seldom there just after a send, so on a busy carrier other threads run first. That
-is far cheaper than a failed read and a park, and under load it saves both.
+path.
 """
 
 import _socket
@@ -125,18 +124,11 @@ def _receive_plainly(
     host = current_host()
     if flags is not _NO_FLAGS or not host.cooperative or timeout_in_c(sock) == 0:
         return cast(T, _receive(sock, method, args, flags))
-    is_worth_trying = before_receiving(host, fileno(sock)) or not _may_wait_first(host, sock, args)
-    received = _attempt(sock, method, *args) if is_worth_trying else None
+    before_receiving(host, fileno(sock))
+    received = _attempt(sock, method, *args)
     if received is None:
         return repeat(host, sock, READ, None, method, (*args, _DONTWAIT))
     return received
-
-
-def _may_wait_first(host: Host, sock: Socket, args: tuple[object, ...]) -> bool:
-    """Whether a wait before the first attempt cannot change what the call does."""
-    is_plain_recv = len(args) == 1 and type(args[0]) is int and 0 < args[0] < 1 << 30
-    can_end_at_once = host.task.is_cancellable or timeout_in_c(sock)
-    return is_plain_recv and not can_end_at_once
 
 
 def receive_later(earlier: FileWaiter | None, sock: Socket, *args: object) -> object:
