@@ -10,8 +10,9 @@ pytestmark = pytest.mark.skipif(not FREE_THREADED, reason="with the GIL a thread
 
 @pytest.mark.parametrize("event", ["fork", "exit"])
 @pytest.mark.parametrize("thread_ends", ["before", "during"])
+@pytest.mark.parametrize("kind", ["runtime", "failing", "platform"])
 def test_a_thread_that_is_held_up_as_it_ends_crashes_neither_a_fork_nor_the_exit(
-    event, thread_ends
+    event, thread_ends, kind
 ):
     def script():
         import _thread
@@ -27,19 +28,20 @@ def test_a_thread_that_is_held_up_as_it_ends_crashes_neither_a_fork_nor_the_exit
         from vthreads._cpython import capi, object_locks
         from vthreads._os import unpatched
 
-        event, thread_ends = sys.argv[1:]
+        event, thread_ends, kind = sys.argv[1:]
         [address] = object_locks._lock_of_free_queue()
         mutex = capi.memory(address, 1)
         lock = capi.function("PyMutex_Lock", None, ctypes.c_void_p)
         unlock = capi.function("PyMutex_Unlock", None, ctypes.c_void_p)
         shared, has_freed, may_end = {0: None}, unpatched.Signal(), unpatched.Signal()
 
-        @whole_life
         def end_with_memory_to_free():
             for key in range(100):  # The old tables of a shared dictionary are freed later.
                 shared[key] = shared.get(key)
             has_freed.send()
             may_end.wait(30)
+            if kind == "failing":
+                raise SystemExit
 
         def let_thread_reach_lock():
             """It never does if it is held back."""
@@ -55,7 +57,10 @@ def test_a_thread_that_is_held_up_as_it_ends_crashes_neither_a_fork_nor_the_exit
 
         warnings.simplefilter("ignore")
         vthreads.run(int)
-        _thread.start_new_thread(end_with_memory_to_free, ())
+        if kind == "platform":
+            vthreads.Thread.of_platform().daemon().start(end_with_memory_to_free)
+        else:
+            _thread.start_new_thread(whole_life(end_with_memory_to_free), ())
         has_freed.wait(30)
         if thread_ends == "before":
             let_thread_reach_lock()
@@ -67,4 +72,4 @@ def test_a_thread_that_is_held_up_as_it_ends_crashes_neither_a_fork_nor_the_exit
                 os._exit(0)
             os._exit(os.waitpid(child, 0)[1] != 0)
 
-    program(script, event, thread_ends)
+    program(script, event, thread_ends, kind)

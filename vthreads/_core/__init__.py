@@ -10,7 +10,7 @@ Locks, sockets and the toolkit are built on them as a user could build them:
             waiter.wait(deadline)
 """
 
-from vthreads._core import forking, lifecycle, notices, status, sweeping  # noqa: F401
+from vthreads._core import forking, lifecycle, notices, status, sweeping, thread_exits  # noqa: F401
 from vthreads._core.blocking_calls import binding, shadows
 from vthreads._core.blocking_calls.calls import blocking, blocking_unbounded
 from vthreads._core.blocking_calls.compensation import BlockingCall
@@ -141,6 +141,7 @@ __all__ = [
     "finalizers",
     "pacing",
     "runtime",
+    "thread_exits",
     # Looking inside.
     "BlockingCall",
     "Carrier",

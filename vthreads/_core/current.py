@@ -128,8 +128,10 @@ def whole_life(function: Callable[P, None]) -> Callable[P, None]:
     def live(*args: P.args, **kwargs: P.kwargs) -> None:
         try:
             sections.stay_inside()
-            function(*args, **kwargs)
-            thread_exits.begin()
+            try:
+                function(*args, **kwargs)
+            finally:
+                thread_exits.begin()
         finally:
             # The next OS thread may get this ident, and must not find this one's freed state.
             hosts.pop(get_ident(), None)

@@ -10,7 +10,17 @@ import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, overload
 
-from vthreads._core import Pool, Shield, Task, TaskState, atomic, current_host, join, number_of
+from vthreads._core import (
+    Pool,
+    Shield,
+    Task,
+    TaskState,
+    atomic,
+    current_host,
+    join,
+    number_of,
+    thread_exits,
+)
 from vthreads._cpython.threads import INHERITS_CONTEXT, LAZY_FIELDS, STARTED_EVENT, stdlib
 from vthreads._gates import kernel_state
 from vthreads._os.unpatched import get_ident
@@ -169,6 +179,7 @@ class Thread(threading.Thread, Generic[T_co]):
             stdlib.Thread._bootstrap_inner(self)
         finally:
             task.finish()
+            thread_exits.begin()
 
     def run(self) -> None:
         target, args, kwargs = self._target, self._args, self._kwargs
