@@ -19,7 +19,7 @@ import psutil
 
 from benchmarks.apps import c_calls
 from benchmarks.harness import Ahead, Below, Figures, Run, benchmark, percentile
-from benchmarks.workloads.scheduling import timed
+from benchmarks.workloads.scheduling import timed, together
 from benchmarks.workloads.servers import SCRIPT, _free_port, _server
 
 PEERS = ["vthreads", "threads"]
@@ -212,6 +212,17 @@ def _additions_a_second(run: Run, count: int, passes: int) -> Figures:
         assert total[0] == 2
 
     return {"calls/s": count / run.best(run.call, timed, add, passes=passes)}
+
+
+@benchmark("50 new threads, each in 20 calls of 0.3 ms", PEERS, Ahead("threads", 1 / 1.5))
+def brief_waits(run: Run) -> Figures:
+    usleep = ctypes.CDLL(None).usleep
+
+    def wait() -> None:
+        for _ in range(run.size(20, 2)):
+            assert usleep(300) == 0
+
+    return {"ms": 1000 * median(timed(together, run, 50, wait) for _ in range(run.size(7, 1)))}
 
 
 @benchmark("Adding two small NumPy arrays", PEERS, _SHORT_CALL)

@@ -193,9 +193,8 @@ typedef struct {
 
 /* The attributes of the runtime's objects that are used here, and the key of a thread's claim. */
 typedef struct {
-    PyObject *task, *carrier, *ready, *thread_state, *preemption_hook, *displaced, *interruption,
-        *scopes;
-    PyObject *shadow, *kernel_settings, *claim;
+    PyObject *task, *carrier, *ready, *queues, *unstarted, *thread_state, *preemption_hook;
+    PyObject *displaced, *interruption, *scopes, *shadow, *kernel_settings, *claim;
 } Names;
 
 typedef struct {

@@ -6,7 +6,7 @@
 #include "gates.h"
 
 /* In microseconds. A hand-off costs about as much as a BRIEF call, so it pays only if other threads
-   are ready to run. During a LONG call they are likely to become so. */
+   are waiting for a turn. During a LONG call some are likely to come. */
 enum { BRIEF = 150, LONG = 1000, LONGEST = 4000 };
 enum { FEW_READY = 4, PAUSE = 5000, PAUSE_PER_THREAD = 100 }; /* see `let_carrier_catch_up` */
 enum { TABLE_BITS = 13, TABLE_SIZE = 1 << TABLE_BITS };
@@ -47,9 +47,16 @@ static long count_ready(const Call *call) {
     return ready ? Py_SIZE(ready) : 0;
 }
 
+/* No error may be pending. */
+static bool has_waiting_threads(const Call *call) {
+    PyObject *unstarted = peek(peek(call->caller->carrier, names.queues), names.unstarted);
+    return count_ready(call) || (unstarted && Py_SIZE(unstarted));
+}
+
 bool is_expected_to_leave(const Call *call) {
     int estimate = atomic_load_explicit(estimate_for(call), memory_order_relaxed);
-    return estimate >= LONG || (estimate >= BRIEF && (PyErr_Occurred() || count_ready(call)));
+    return estimate >= LONG ||
+           (estimate >= BRIEF && (PyErr_Occurred() || has_waiting_threads(call)));
 }
 
 /* Among n calls that compute, the kernel gives the carrier one share in n for all its threads. So

@@ -77,9 +77,10 @@ static PyObject *start(PyObject *Py_UNUSED(module), PyObject *args) {
     interpreter = PyInterpreterState_Get();
     if (PyType_Ready(&BindingType) || !(shadows_by_ident = PyDict_New()))
         return NULL;
-    const char *words[] = {
-        "task",         "carrier", "ready",  "thread_state",    "preemption_hook", "displaced",
-        "interruption", "scopes",  "shadow", "kernel_settings", "vthreads.shadow"};
+    const char *words[] = {"task",           "carrier",      "ready",           "queues",
+                           "unstarted",      "thread_state", "preemption_hook", "displaced",
+                           "interruption",   "scopes",       "shadow",          "kernel_settings",
+                           "vthreads.shadow"};
     for (size_t index = 0; index < Py_ARRAY_LENGTH(words); index++) {
         if (!(((PyObject **)&names)[index] = PyUnicode_InternFromString(words[index])))
             return NULL;
