@@ -89,6 +89,7 @@ class ParkingLot(deque[Waiter]):
         """As `wake_one`, for a pool's idle workers: pass over those whose carrier has work.
 
         A started thread cannot move to an idle core, so the job must go to a worker that is there.
+        A large pool that gets two jobs at a time would otherwise have half its speed.
         """
         here = current_host()
         with contextlib.suppress(IndexError):

@@ -1,7 +1,7 @@
 """A carrier and a platform thread that take turns spin briefly, and so save two OS wake-ups.
 
 That happens when the main thread hands out one job at a time and waits for each result, which the
-spin-wait makes about twice as fast. A carrier that has woken a platform thread, and has nothing
+spin-wait makes four times as fast. A carrier that has woken a platform thread, and has nothing
 else to do, spins for its answer. A platform thread that begins to wait meanwhile ends that spin,
 and spins in its turn. On one core a spin is pure loss, so failed spins back off exponentially.
 

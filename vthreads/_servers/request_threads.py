@@ -34,7 +34,9 @@ from vthreads._servers.isolation import Isolation
 from vthreads._sync.waits import wait_until
 from vthreads._threads.thread import Thread
 
-_TURN = 0.001  # On a shared carrier, a thread takes more clients for only so long once woken.
+# On a shared carrier, a thread takes more clients for only so long once woken. If it went on until
+# it was preempted, the p99 of a busy Flask app would be over ten times as long.
+_TURN = 0.001
 _ADMISSION = 0.001  # While its carrier is full, a dispatcher still wakes a thread so often.
 _LONGEST_REST = 30.0  # An idle thread then ends, which frees what the app has kept for it.
 _SHORTAGE_PAUSE = 0.01

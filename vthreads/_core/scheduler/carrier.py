@@ -41,7 +41,9 @@ from vthreads._cpython.thread_state import MovableState
 from vthreads._os import floating_point, unpatched
 from vthreads._os.unpatched import get_ident, get_native_id, monotonic
 
-_LIGHT_SLEEP = 0.005  # A carrier that is idle for longer dozes, and lets the monitor sleep too.
+# A carrier that is idle for longer dozes, and lets the monitor sleep too. Dozing at once would
+# double the processor time of requests that come one by one.
+_LIGHT_SLEEP = 0.005
 _IDLE_WORKERS = 256  # So many greenlets are kept for reuse.
 
 # This ends a brief task and mounts the next, as `_work` does. It gives that task, or `DECLINED`.

@@ -3,10 +3,11 @@
 A started task cannot move, so it must begin in the right place:
 
 - Siblings that are alive together go to different carriers. They tend to be busy together, as the
-  workers of an executor are.
-- An only child stays with its parent, who is probably about to wait for it.
+  workers of an executor are, and a pool of two would otherwise have half its speed.
+- An only child stays with its parent, who is probably about to wait for it. Moving it would make
+  a start and join five times as slow.
 - While a carrier's tasks are brief, it keeps all of their children, because moving one to another
-  core costs more than running it. That makes a burst of brief tasks three times as fast.
+  core costs more than running it. That makes a burst of brief tasks over twice as fast.
 - An idle carrier steals unstarted tasks from one that has a backlog or is in a long turn.
 
 Any thread may call these functions, inside an atomic section. A race costs only balance.

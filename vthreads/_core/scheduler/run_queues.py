@@ -10,7 +10,8 @@ because each is owed a share of the time:
 Equal shares would leave every task of a crowd nearly done and none finished. So a crowd finishes in
 the order in which it began to compute. The others still get slices, in rotation, because the oldest
 may be spinning on something that one of them has to do. In an overloaded server, this order
-finishes heavy requests many times as fast as equal shares do.
+finishes heavy requests many times as fast as equal shares do. The holder of a lock that another
+thread wants goes first, or that thread could wait for seconds.
 
 An entry in any queue but `unstarted` is only a hint: its task may have moved on or ended. The
 policy reads no clock, and is told the time.

@@ -4,9 +4,9 @@ A timer only notifies its waiter, which reads the clock itself, so nothing needs
 of waits that have ended are swept out whenever the heap has doubled.
 
 Behind a long queue of woken tasks, a heartbeat would stop for as long as they all take, which is
-70 ms behind 500 short turns. So a few
-sleepers may pass such a queue, for at most half of the time. They never pass each other. A timeout
-does not pass, since one of those tasks may still end its wait.
+0.1 s behind 500 turns of 0.2 ms. So a few sleepers may pass such a queue, for at most half of the
+time. They never pass each other. A timeout does not pass, since one of those tasks may still end
+its wait.
 """
 
 from collections import deque
