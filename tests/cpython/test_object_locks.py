@@ -111,7 +111,7 @@ def test_a_child_has_what_the_runtimes_code_locks_unlocked_before_any_python_cod
                 "imported module": vars(sys),
             }[os.environ["LOCKED"]]
             mutex, fork = (
-                capi.memory(id(locked) + 10, 1),
+                capi.memory(id(locked) + object_locks._MUTEX, 1),
                 capi.function("fork", ctypes.c_int),
             )
             leave, wait = os._exit, os.waitpid
@@ -131,31 +131,22 @@ def test_a_child_has_what_the_runtimes_code_locks_unlocked_before_any_python_cod
 def test_a_child_begins_though_an_ending_thread_had_the_queue_of_memory_to_be_freed():
     @program
     def _():
-        import os
-        import signal
         import warnings
 
         import vthreads
-        from vthreads._cpython import capi, object_locks
+        from tests.cpython.locked_fork import assert_child_begins
+        from vthreads._cpython import object_locks
         from vthreads._speedups import fast_paths
 
         def leave_memory_to_free():
             """CPython frees the old table of a shared dict later, or as this OS thread ends."""
             shared.update(dict.fromkeys(range(100)))
 
-        def set_lock(value):
-            capi.memory(address, 1)[0] = value
-
         warnings.simplefilter("ignore")
         shared, [address] = {0: None}, object_locks._lock_of_free_queue()
         vthreads.run(leave_memory_to_free)
         if fast_paths.is_on():
-            os.register_at_fork(before=lambda: set_lock(1), after_in_parent=lambda: set_lock(0))
-            if not (child := os.fork()):
-                os._exit(0)
-            signal.signal(signal.SIGALRM, lambda *args: os.kill(child, signal.SIGKILL))
-            signal.alarm(20)
-            assert os.waitpid(child, 0)[1] == 0
+            assert_child_begins(address)
 
 
 @pytest.mark.parametrize("table", ["dict", "set"])
@@ -164,12 +155,12 @@ def test_a_child_begins_though_another_thread_had_a_table_of_the_runtimes_local(
         import _thread
         import gc
         import os
-        import signal
         import warnings
 
         import vthreads
+        from tests.cpython.locked_fork import assert_child_begins
         from vthreads._core import current
-        from vthreads._cpython import capi, object_locks
+        from vthreads._cpython import object_locks
         from vthreads._speedups import fast_paths
 
         def stay():
@@ -177,9 +168,6 @@ def test_a_child_begins_though_another_thread_had_a_table_of_the_runtimes_local(
             current.current_host()
             began.release()
             never.acquire()
-
-        def set_lock(value):
-            capi.memory(id(table) + object_locks._MUTEX, 1)[0] = value
 
         warnings.simplefilter("ignore")
         vthreads.run(int)
@@ -191,11 +179,6 @@ def test_a_child_begins_though_another_thread_had_a_table_of_the_runtimes_local(
         tables = {type(each).__name__: each for each in gc.get_referents(current._storage)}
         table = tables[os.environ["TABLE"]]
         if fast_paths.is_on():
-            os.register_at_fork(before=lambda: set_lock(1), after_in_parent=lambda: set_lock(0))
-            if not (child := os.fork()):
-                os._exit(0)
-            signal.signal(signal.SIGALRM, lambda *args: os.kill(child, signal.SIGKILL))
-            signal.alarm(10)
-            assert os.waitpid(child, 0)[1] == 0
+            assert_child_begins(id(table) + object_locks._MUTEX)
 
     program(script, TABLE=table)
